@@ -1,0 +1,1 @@
+"""The bundle file: records, codec, writer, reader and recovery. Needs no IREE."""

@@ -1,0 +1,1 @@
+"""Targets, flags, instrumentation and the compile cache. Alone imports `iree.compiler`."""

@@ -1,0 +1,1 @@
+"""Comparing two bundles: metrics, tolerances, pairing and verdicts. Needs no IREE."""

@@ -1,0 +1,1 @@
+"""Renderers of finished reports. They compute nothing and need no IREE."""

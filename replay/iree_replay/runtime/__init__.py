@@ -1,0 +1,1 @@
+"""Devices, transfers, calls and application hooks. Alone imports `iree.runtime`."""

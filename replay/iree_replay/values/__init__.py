@@ -1,0 +1,1 @@
+"""Element types, tensors and scalars, and their spellings as text and files. NumPy only."""

@@ -1,0 +1,1 @@
+"""The jobs users ask for, put together from the layers below."""
