@@ -144,7 +144,7 @@ def _codes_by_name() -> dict[str, int]:
     codes = {
         f"{prefix}{bits}": kind << 24 | bits
         for kind, prefix in _INTEGER_PREFIXES.items()
-        for bits in (2, 4, 8, 16, 32, 64)
+        for bits in (2, 4, *range(8, 256, 8))
     }
     codes |= {name.lower(): code for code, (name, _) in _NAMED.items()}
     return codes | {"complex<f32>": codes["cf64"], "complex<f64>": codes["cf128"]}
