@@ -141,7 +141,7 @@ def _parse_header(
     descr, shape = header["descr"], header["shape"]
     if not isinstance(shape, tuple) or any(type(size) is not int for size in shape):
         raise ValueError("the shape is not a tuple of integers")
-    dtype = npy.descr_to_dtype("V1" if descr in ("<f1", "|f1") else descr)
+    dtype = np.dtype("V1") if descr in ("<f1", "|f1") else npy.descr_to_dtype(descr)
     return dtype, shape, bool(header["fortran_order"])
 
 

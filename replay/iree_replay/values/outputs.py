@@ -123,7 +123,7 @@ def _contents(tensor: Tensor, max_elements: int) -> str:
 
 def _brackets(outer: list[int]) -> Iterator[tuple[str, str]]:
     """The brackets before and after each row, given every dimension but the last."""
-    periods = [math.prod(outer[axis:]) for axis in range(len(outer))]
+    periods = [math.prod(outer[axis + 1 :]) for axis in range(len(outer))]
     for row in range(math.prod(outer)):
         yield (
             "[" * sum(row % period == 0 for period in periods),
