@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from iree_replay.errors import UsageError
 from iree_replay.values.elements import ElementType
-from iree_replay.values.numerals import integer_range
+from iree_replay.values.numerals import clip, integer_range
 from iree_replay.values.shapes import check_shape
 from iree_replay.values.tensor import Bytes, Tensor, type_name
 
@@ -107,7 +107,7 @@ class TensorFiles(contextlib.ExitStack):
                 self._open[key] = TensorFile(path, self.enter_context(path.open("rb")))
             yield self._open[key]
         except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from error
+            raise UsageError(f"cannot read {clip(name, 200)}: {error.strerror}") from error
 
 
 def file_path(name: str) -> Path:

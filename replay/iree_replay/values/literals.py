@@ -132,7 +132,7 @@ def _typed_tensor(text: str, files: TensorFiles) -> Tensor:
     head, equals, contents = text.partition("=")
     if not equals and text.lower().endswith((".npy", ".npz", ".bin")):
         raise UsageError("a file needs an @, as in @values.npy or 2x3xf32=@values.bin")
-    if not equals and numerals.starts_with_number(text.lstrip("[")):
+    if not equals and "x" not in text and numerals.starts_with_number(text.lstrip("[")):
         raise UsageError("the numbers have no type; put it first, as in 2xf32=1 2")
     element, shape = parse_type(head)
     contents = contents.lstrip()

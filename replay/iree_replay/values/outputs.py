@@ -138,7 +138,9 @@ def _words(tensor: Tensor, count: int) -> list[str]:
         return ["01" if value else "00" for value in head.array]
     if element.is_float and not element.is_complex:
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
-            return [_real(value) for value in head.array.astype(np.float64).tolist()]
+            reals = head.array.astype(np.float64).tolist()
+        # Several 8-bit types have a single NaN, whose sign bit means nothing.
+        return [_real(value) if element.bits > 8 else f"{value:G}" for value in reals]
     if element.is_packed or (element.is_integer and element.bits in (8, 16, 32, 64)):
         return [str(value) for value in head.array.tolist()]
     return head.data.tobytes().hex(" ", element.byte_length(1)).upper().split()
