@@ -1,0 +1,135 @@
+"""The choices a user makes, as plain data. Importing this loads no NumPy and no IREE."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+from iree_replay.errors import UsageError
+
+Level: TypeAlias = Literal["full", "stats", "io"]
+ParameterPolicy: TypeAlias = Literal["embed", "reference"]
+Preset: TypeAlias = Literal["default", "exact", "iree", "torch"]
+
+
+def check_choice(what: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise UsageError(f"unknown {what} {value!r}; use one of {', '.join(get_args(choices))}")
+
+
+@dataclass(frozen=True)
+class Span:
+    """Ordinals from `first` to `last`, both included. A `last` of None has no end."""
+
+    first: int = 0
+    last: int | None = None
+
+    def __contains__(self, ordinal: int) -> bool:
+        return self.first <= ordinal and (self.last is None or ordinal <= self.last)
+
+    def __str__(self) -> str:
+        if self.first == self.last:
+            return str(self.first)
+        return f"{self.first}-{'' if self.last is None else self.last}"
+
+    @staticmethod
+    def parse(text: str) -> Span:
+        """Reads `7`, `7-12` or `7-`."""
+        first, dash, last = (part.strip() for part in text.partition("-"))
+        try:
+            span = Span(int(first), int(last) if last else None if dash else int(first))
+        except ValueError:
+            raise UsageError(f"{text!r} is not a range; write 7, 7-12 or 7-") from None
+        if span.last is not None and span.last < span.first:
+            raise UsageError(f"the range {text!r} ends before it starts")
+        return span
+
+
+@dataclass(frozen=True)
+class Capture:
+    """How much to keep of each dispatch. Filters of different kinds must all hold."""
+
+    level: Level = "full"
+    kernels: tuple[str, ...] = ()
+    dispatches: tuple[Span, ...] = ()
+    calls: tuple[Span, ...] = ()
+    trace_operands: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("capture level", self.level, Level)
+        if self.level == "io" and (self.filtered or self.trace_operands):
+            raise UsageError("capture level io traces nothing; drop the filters, or use full")
+        if self.level == "stats" and self.trace_operands and not self.filtered:
+            raise UsageError("capture level stats traces no operands; use full to trace each use")
+
+    @property
+    def filtered(self) -> bool:
+        return bool(self.kernels or self.dispatches or self.calls)
+
+    def wants_kernel(self, name: str) -> bool:
+        return not self.kernels or any(
+            fnmatch.fnmatchcase(name, f"*{pattern}*") for pattern in self.kernels
+        )
+
+    def wants_dispatch(self, ordinal: int) -> bool:
+        return not self.dispatches or any(ordinal in span for span in self.dispatches)
+
+    def wants_call(self, call: int | None) -> bool:
+        return not self.calls or (call is not None and any(call in span for span in self.calls))
+
+    def level_of(self, selected: bool) -> Level:
+        """What to keep of one dispatch, given whether the filters select it."""
+        if self.filtered:
+            return "full" if selected else "stats" if self.level == "stats" else "io"
+        return self.level
+
+
+@dataclass(frozen=True)
+class Build:
+    """How to compile: flags to add or override, stored flags to drop, and whose compiler."""
+
+    flags: tuple[str, ...] = ()
+    drop_flags: tuple[str, ...] = ()
+    trust_flags: bool = False
+    compiler: str | None = None
+    python: str | None = None
+    stored_binary: bool = False
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far floats may differ. Integers and booleans are always exact.
+
+    With `atol` or `rtol`, or a preset other than `default`, an element passes within
+    `atol + rtol * |recorded|`; the one not given comes from the preset, or is zero.
+    """
+
+    preset: Preset = "default"
+    atol: float | None = None
+    rtol: float | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("tolerance", self.preset, Preset)
+        for name, value in (("atol", self.atol), ("rtol", self.rtol)):
+            if value is not None and not (math.isfinite(value) and value >= 0):
+                raise UsageError(f"{name} must be a finite number, zero or more; got {value}")
+
+    @property
+    def adaptive(self) -> bool:
+        return self == Tolerance()
+
+    def __str__(self) -> str:
+        given = [f"{name} {v:g}" for name in ("atol", "rtol") if (v := getattr(self, name))]
+        named = [] if given and self.preset == "default" else [self.preset]
+        return ", ".join(named + given)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the author says about a bundle."""
+
+    title: str = ""
+    notes: str = ""
+    labels: tuple[str, ...] = ()
