@@ -45,7 +45,9 @@ class Blobs:
     def embedded(self) -> Iterator[Digest]:
         return iter(self._offsets)
 
-    def read(self, digest: Digest, length: int | None = None, limit: int = frames.MAX_BLOB) -> Bytes:
+    def read(
+        self, digest: Digest, length: int | None = None, limit: int = frames.MAX_BLOB
+    ) -> Bytes:
         """The bytes with this hash. They must be `length` long, and no longer than `limit`."""
         heads = self.heads(digest)
         if not heads and digest in self._referenced:
@@ -84,7 +86,9 @@ class Blobs:
                 or head.length != min(frames.CHUNK, total - seen)
                 or total > min(frames.MAX_BLOB, self._file.size * frames.MAX_EXPANSION)
             ):
-                raise DamagedBundleError(f"the frame at byte {offset} is not the chunk it should be")
+                raise DamagedBundleError(
+                    f"the frame at byte {offset} is not the chunk it should be"
+                )
             heads.append(head)
             offset, seen = head.end, seen + head.length
         return heads

@@ -80,6 +80,8 @@ def decode(codec: int, payload: Bytes, into: Bytes) -> None:
         lanes = []
         for width in {2: (1, 1), 4: (2, 1, 1), 8: (4, 2, 1, 1)}[codec]:
             stored = int.from_bytes(payload[: _LENGTH.size].tobytes(), "little")
+            if _LENGTH.size + stored > payload.size:
+                raise DamagedBundleError("a lane runs past the end of its frame")
             lane, payload = payload[_LENGTH.size :][:stored], payload[_LENGTH.size + stored :]
             length = into.size // codec * width
             lane = lane if lane.size == length else _inflate(lane, length)
@@ -92,7 +94,7 @@ def decode(codec: int, payload: Bytes, into: Bytes) -> None:
 def _inflate(payload: Bytes, length: int) -> Bytes:
     try:
         if zstandard.frame_content_size(payload.data) == length:
-            data = _zstd.decompressor.decompress(payload.data)
+            data = _zstd.decompressor.decompress(payload.data, allow_extra_data=True)
             if len(data) == length:
                 return np.frombuffer(data, np.uint8)
     except zstandard.ZstdError as error:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import enum
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from iree_replay.bundle import codec
-from iree_replay.bundle.records import Digest, Pass, Stage, Variant
-from iree_replay.errors import DamagedBundleError
+from iree_replay.bundle.records import Digest, Dispatch, Pass, Stage, Variant
+from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.values.tensor import Bytes
 
 FORMAT_VERSION = 1
@@ -26,6 +26,7 @@ MAX_BLOB = 1 << 40
 # No frame may expand more than this, so memory stays in proportion to the file.
 MAX_EXPANSION = 256
 
+_WINDOW = 1 << 16
 _SYNC = b"\xf7IRF"
 _HEAD = struct.Struct("<4sBBxxII32sQ")
 HEAD_SIZE = _HEAD.size + 8
@@ -54,6 +55,15 @@ class Health(enum.IntFlag):
     NAN = 1
     INFINITY = 2
     ALL_ZERO = 4
+
+
+def health_of(batch: Iterable[Dispatch]) -> int:
+    health = 0
+    for result in (result for record in batch for result in record.results or ()):
+        health |= Health.NAN.value * bool(result.statistics.nans)
+        health |= Health.INFINITY.value * bool(result.statistics.infinities)
+        health |= Health.ALL_ZERO.value * result.all_zero
+    return health
 
 
 class ScopeKey(NamedTuple):
@@ -127,8 +137,10 @@ class FrameFile:
         self.size = os.fstat(descriptor).st_size
 
     def head(self, offset: int) -> Head:
+        if self.descriptor < 0:
+            raise UsageError("the bundle has been closed; open it again to read from it")
         inside = 0 <= offset <= self.size - HEAD_SIZE
-        raw = os.pread(self.descriptor, HEAD_SIZE, offset) if inside else b""
+        raw = self._read(offset, HEAD_SIZE) if inside else b""
         if len(raw) < HEAD_SIZE:
             raise DamagedBundleError(f"the file ends inside the frame at byte {offset}")
         body, checksum = raw[: _HEAD.size], int.from_bytes(raw[_HEAD.size :], "little")
@@ -145,12 +157,20 @@ class FrameFile:
     def payload(self, head: Head, into: Bytes | None = None) -> Bytes:
         into = np.empty(head.length, np.uint8) if into is None else into
         raw = head.codec == codec.Codec.RAW and head.stored == head.length
-        stored = into if raw else np.empty(head.stored, np.uint8)
-        read = os.preadv(self.descriptor, [stored.data], head.offset + HEAD_SIZE)
-        if read != head.stored or xxhash.xxh3_64_intdigest(stored.data) != head.checksum:
-            raise DamagedBundleError(f"the frame at byte {head.offset} fails its checksum")
+        stored = self.stored(head, into if raw else None)
         if not raw:
             codec.decode(head.codec, stored, into)
+        return into
+
+    def stored(self, head: Head, into: Bytes | None = None) -> Bytes:
+        """The payload as it lies in the file, not decoded."""
+        into = np.empty(head.stored, np.uint8) if into is None else into
+        try:
+            read = os.preadv(self.descriptor, [into.data], head.offset + HEAD_SIZE)
+        except OSError as error:
+            raise _unreadable(head.offset, error) from None
+        if read != head.stored or xxhash.xxh3_64_intdigest(into.data) != head.checksum:
+            raise DamagedBundleError(f"the frame at byte {head.offset} fails its checksum")
         return into
 
     def scan(self) -> Iterator[Head | range]:
@@ -167,9 +187,18 @@ class FrameFile:
                 yield head
                 offset = head.end
 
+    def _read(self, offset: int, length: int) -> bytes:
+        try:
+            return os.pread(self.descriptor, length, offset)
+        except OSError as error:
+            raise _unreadable(offset, error) from None
+
     def _next_head(self, start: int) -> int:
-        for base in range(start, self.size, CHUNK):
-            window = os.pread(self.descriptor, CHUNK + len(_SYNC) - 1, base)
+        for base in range(start, self.size, _WINDOW):
+            try:
+                window = self._read(base, _WINDOW + len(_SYNC) - 1)
+            except DamagedBundleError:
+                continue
             found = -1
             while (found := window.find(_SYNC, found + 1)) >= 0:
                 try:
@@ -177,3 +206,7 @@ class FrameFile:
                 except DamagedBundleError:
                     continue
         return self.size
+
+
+def _unreadable(offset: int, error: OSError) -> DamagedBundleError:
+    return DamagedBundleError(f"the frame at byte {offset} cannot be read: {error.strerror}")

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgpack
+import numpy as np
 
 from iree_replay.bundle import records
+from iree_replay.bundle.statistics import SKETCH_BUCKETS
 from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.values.elements import ElementType
 from iree_replay.values.tensor import MAX_NESTING, Opaque, Scalar
@@ -19,6 +21,13 @@ from iree_replay.values.tensor import MAX_NESTING, Opaque, Scalar
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
 
+# One byte of msgpack can become 70 of Python, so a limit on bytes alone would not do.
+MAX_ITEMS = 1 << 21
+MAX_OUTLINE_ITEMS = 1 << 23
+
+_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_NEWER_VALUE = Opaque("a value of a newer kind")
 _METADATA = {kind.TAG: kind for kind in typing.get_args(records.Metadata)}
 # Stands in for the recursive alias while annotations are resolved.
 _Stored = typing.NewType("_Stored", object)
@@ -34,25 +43,55 @@ def pack_metadata(record: records.Metadata) -> bytes:
 
 
 def unpack(kind: type[T], data: bytes | memoryview) -> T:
-    decoded: T = _decode(_decoder(kind), data)
+    decoded: T = _decode(
+        _decoder(kind), data, MAX_OUTLINE_ITEMS if kind is records.Outline else MAX_ITEMS
+    )
     return decoded
 
 
 def unpack_metadata(data: bytes | memoryview) -> records.Metadata:
-    record: records.Metadata = _decode(_metadata, data)
+    record: records.Metadata = _decode(_metadata, data, MAX_ITEMS)
     return record
 
 
-def _decode(decoder: _Decoder, data: bytes | memoryview) -> Any:
+def fits(data: bytes | memoryview, limit: int = MAX_ITEMS) -> bool:
+    """Whether msgpack data has at most `limit` items. Builds none, and raises if it is cut."""
+    unpacker = msgpack.Unpacker(max_buffer_size=max(1, len(data)))
+    unpacker.feed(data)
+    if len(data) <= limit:
+        # msgpack makes room for an array before it sees whether the items are there.
+        unpacker.skip()
+        return True
+    declared, seen = 1, 0
+    while seen < declared <= limit:
+        lead = data[unpacker.tell()]
+        if lead in _ARRAYS:
+            declared += unpacker.read_array_header()
+        elif lead in _MAPS:
+            declared += 2 * unpacker.read_map_header()
+        else:
+            unpacker.skip()
+        seen += 1
+    return declared <= limit
+
+
+def _decode(decoder: _Decoder, data: bytes | memoryview, limit: int) -> Any:
     try:
+        if not fits(data, limit):
+            raise ValueError(f"it has more than {limit} items")
         return decoder(msgpack.unpackb(data))
-    except (ValueError, TypeError, UsageError, msgpack.UnpackException) as error:
-        raise DamagedBundleError(f"a record is malformed: {str(error)[:200]}") from None
+    except MemoryError:
+        raise UsageError(f"a record of {len(data)} bytes does not fit in memory here") from None
+    except (ValueError, TypeError, IndexError, UsageError, msgpack.UnpackException) as error:
+        why = str(error)[:200] or "it is not msgpack, or nests too deep"
+        raise DamagedBundleError(f"a record is malformed: {why}") from None
 
 
 def _fields(value: Any) -> Any:
     if isinstance(value, ElementType):
         return value.code
+    if isinstance(value, np.generic):
+        return value.item()
     return {
         name: item
         for name, default in _defaults(type(value))  # type: ignore[arg-type]
@@ -92,6 +131,19 @@ def _element(value: Any) -> ElementType:
     return ElementType(value)
 
 
+def _sketch(value: Any) -> bytes:
+    sketch: bytes = _exactly(bytes, value)
+    if len(sketch) not in (0, 8 * SKETCH_BUCKETS):
+        raise ValueError(f"a sketch takes {8 * SKETCH_BUCKETS} bytes, not {len(sketch)}")
+    return sketch
+
+
+def _choice(choices: tuple[str, ...], value: Any) -> str:
+    if _exactly(str, value) not in choices:
+        raise ValueError(f"{value[:40]!r} is none of {', '.join(choices)}")
+    return choices[choices.index(value)]
+
+
 def _scalar(value: dict[str, Any]) -> Scalar:
     kind = _exactly(str, value.get("type"))
     if kind in ("f32", "f64"):
@@ -114,7 +166,7 @@ def _stored(value: Any, depth: int = 0) -> Any:
         return _decoder(records.TensorRef)(value)
     if "value" in value:
         return _scalar(value)
-    return Opaque(_exactly(str, value.get("description", "a value of a newer kind")))
+    return Opaque(_exactly(str, value["description"])) if "description" in value else _NEWER_VALUE
 
 
 @functools.cache
@@ -130,11 +182,13 @@ def _decoder(kind: Any) -> _Decoder:
         present = _decoder(arguments[0])
         return lambda value: None if value is None else present(value)
     if origin is typing.Literal:
-        return lambda value: arguments[arguments.index(value)]
+        return functools.partial(_choice, arguments)
     if not dataclasses.is_dataclass(kind):
         return functools.partial(_exactly, kind)
     hints = typing.get_type_hints(kind, localns={"Stored": _Stored})
     fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
+    if kind is records.Statistics:
+        fields["sketch"] = _sketch
     return lambda value: typing.cast(type, kind)(
         **{key: fields[key](item) for key, item in _exactly(dict, value).items() if key in fields}
     )

@@ -128,7 +128,7 @@ class BundleReader:
 
     def close(self) -> None:
         self._close()
-        self.file.size = 0  # The descriptor's number may be reused; no read may reach it.
+        self.file.descriptor = -1  # Its number may be reused; no read may reach it.
 
     def body(self, row: int) -> memoryview:
         offset, kind, key = self._rows[row].item()

@@ -23,6 +23,7 @@ def components(array: NDArray[Any]) -> NDArray[Any]:
     return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Even widening a signalling NaN warns.
 def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
     """The range and the non-finite elements; if `detailed`, also moments and a sketch."""
     values = components(tensor.array)
@@ -53,10 +54,9 @@ def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
             # Squares stay within f32's range only for ordinary magnitudes.
             if block.dtype != np.float32 or not 1e-12 < max(-least, most) < 1e12:
                 block = block.astype(np.float64)
-            with np.errstate(over="ignore", invalid="ignore"):
-                total += float(block.sum())
-                squares += float(np.dot(block, block))
-                sketch += _sketch(block, start // _BLOCK)
+            total += float(block.sum())
+            squares += float(np.dot(block, block))
+            sketch += _sketch(block, start // _BLOCK)
     if low > high:
         low = high = 0.0
     if not detailed:

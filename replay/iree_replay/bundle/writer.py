@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from iree_replay.bundle import codec, frames, packing
-from iree_replay.bundle.frames import Health, Kind, ScopeKey
+from iree_replay.bundle.frames import FrameFile, Head, Kind, ScopeKey
 from iree_replay.bundle.index import TRAILER_KEY, Index
 from iree_replay.bundle.records import (
     Begin,
@@ -92,6 +92,13 @@ class BundleWriter:
             self._wait(lambda: self._queued_bytes <= _QUEUE_BYTES)
         return digest
 
+    def copy(self, digest: Digest, file: FrameFile, heads: Sequence[Head]) -> None:
+        """Takes a blob's chunks from another bundle as they are, one in memory at a time."""
+        with self._changed:
+            if heads and digest not in self._known:
+                self._known.add(digest)
+                self._submit(0, lambda: self._copy_blob(file, heads))
+
     def tensor(self, tensor: Tensor, *, keep: bool = True, sketch: bool = False) -> TensorRef:
         element = tensor.element
         statistics = summarize(tensor, detailed=sketch or not keep)
@@ -112,10 +119,12 @@ class BundleWriter:
 
     def dispatch(self, scope: ScopeKey, record: Dispatch) -> None:
         with self._changed:
+            self._check_open()
             batch = self._batches.setdefault(scope, [])
             batch.append(record)
             if self._unbuffered or len(batch) >= _BATCH_DISPATCHES:
                 self._submit_batches()
+                self._wait(lambda: self._queued_bytes <= _QUEUE_BYTES)
             elif len(batch) == 1:
                 self._changed.notify_all()
 
@@ -137,20 +146,23 @@ class BundleWriter:
             return Index(bytearray(self._index.rows), self._index.end, sealed=True)
 
     def close(self, ending: Ending) -> None:
-        if self._closed:
-            return
-        try:
-            self.flush()
-            self.metadata(ending)
-            with self._changed:
+        with self._changed:
+            if self._closed:
+                return
+            try:
+                self._submit_batches()
+                self.metadata(ending)
                 self._submit(0, self._write_index)
-            self.flush()
-        finally:
-            with self._changed:
+            finally:
                 self._closed = True
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: not self._queue)
-            os.close(self._descriptor)
+                # Some file systems report a failed write only now.
+                try:
+                    os.close(self._descriptor)
+                except OSError as error:
+                    self._failure = self._failure or error
+        self._raise_failure()
 
     def _create(self, force: bool) -> int:
         check_destination(self.path, force)
@@ -176,14 +188,19 @@ class BundleWriter:
             raise self._write_error(error) from None
 
     def _write_error(self, error: BaseException) -> WriteError:
+        why, advice = str(error) or repr(error), ""
+        if isinstance(error, OSError):
+            why, advice = error.strerror or why, "; free some space, or write elsewhere"
         return WriteError(
-            f"cannot write {self.path}: {getattr(error, 'strerror', None) or repr(error)}. "
-            "What was written before can be read; free some space, or write elsewhere"
+            f"cannot write {self.path}: {why}. What was written before can be read{advice}"
         )
 
     def _record(self, kind: Kind, key: bytes, body: bytes) -> None:
-        if len(body) > frames.MAX_RECORD:
-            raise WriteError(f"a record takes {len(body)} bytes; the limit is {frames.MAX_RECORD}")
+        if not _within_limits(body):
+            # Going on without this record would leave a bundle that only looks whole.
+            with self._changed:
+                self._submit(0, _refuse_record)
+            self._wait(lambda: not self._queue)
         data = np.frombuffer(body, np.uint8)
 
         def write() -> None:
@@ -195,23 +212,26 @@ class BundleWriter:
     def _submit_batches(self) -> None:
         while self._batches:
             scope, batch = self._batches.popitem()
-            health = 0
-            for result in (result for record in batch for result in record.results or ()):
-                health |= Health.NAN.value * bool(result.statistics.nans)
-                health |= Health.INFINITY.value * bool(result.statistics.infinities)
-                health |= Health.ALL_ZERO.value * result.all_zero
-            self._record(Kind.DISPATCHES, scope.pack(len(batch), health), packing.pack(batch))
+            # As a job, a batch that cannot be packed stops the file like any failed write.
+            self._enqueue(len(batch) << 10, functools.partial(self._write_batch, scope, batch))
 
-    def _submit(self, size: int, job: Callable[[], None]) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise UsageError(f"the recording to {self.path} has ended")
+        self._raise_failure()
+
+    def _submit(self, size: int, job: Callable[[], None]) -> None:
+        self._check_open()
+        self._enqueue(size, job)
+        self._raise_failure()
+
+    def _enqueue(self, size: int, job: Callable[[], None]) -> None:
         if self._unbuffered:
             self._run(job)
         else:
             self._queue.append((size, job))
             self._queued_bytes += size
             self._changed.notify_all()
-        self._raise_failure()
 
     def _wait(self, done: Callable[[], bool]) -> None:
         with self._changed:
@@ -241,8 +261,7 @@ class BundleWriter:
                         return
                     # A lull may be a hang: put down the dispatches that led up to it.
                     if not self._changed.wait(_BATCH_SECONDS if self._batches else None):
-                        with contextlib.suppress(WriteError):  # The next caller is told.
-                            self._submit_batches()
+                        self._submit_batches()
                 size, job = self._queue[0]
             self._run(job)
             del job  # Its tensor may be device memory, which must not outlive the flush.
@@ -258,6 +277,24 @@ class BundleWriter:
             self._write_frame(Kind.BLOB, key, data[start : start + frames.CHUNK], float_width)
         self._index.add(offset, Kind.BLOB, frames.BLOB_KEY.pack(digest, data.size, 0))
 
+    def _copy_blob(self, file: FrameFile, heads: Sequence[Head]) -> None:
+        offset = self._index.end
+        for head in heads:
+            self._append(Kind.BLOB, head.key, head.codec, [file.stored(head).data], head.length)
+        self._index.add(offset, Kind.BLOB, heads[0].key)
+
+    def _write_batch(self, scope: ScopeKey, batch: list[Dispatch]) -> None:
+        body = packing.pack(batch)
+        if _within_limits(body):
+            key = scope.pack(len(batch), frames.health_of(batch))
+            offset = self._write_frame(Kind.DISPATCHES, key, np.frombuffer(body, np.uint8))
+            self._index.add(offset, Kind.DISPATCHES, key)
+        elif len(batch) == 1:
+            _refuse_record()
+        else:
+            self._write_batch(scope, batch[: len(batch) // 2])
+            self._write_batch(scope, batch[len(batch) // 2 :])
+
     def _write_index(self) -> None:
         rows, start = np.frombuffer(bytes(self._index.rows), np.uint8), self._index.end
         for at in range(0, rows.size, frames.CHUNK):
@@ -269,10 +306,23 @@ class BundleWriter:
         codec_id, parts = codec.Codec.RAW, [data.data]
         if self._compress and kind != Kind.INDEX:
             codec_id, parts = codec.encode(data, float_width)
+        return self._append(kind, key, codec_id, parts, data.size)
+
+    def _append(self, kind: Kind, key: bytes, codec_id: int, parts: list[Any], length: int) -> int:
         offset = self._index.end
-        buffers = frames.frame(offset, kind, key, codec_id, parts, data.size)
+        buffers = frames.frame(offset, kind, key, codec_id, parts, length)
         self._index.end += _write_all(self._descriptor, buffers)
         return offset
+
+
+def _within_limits(body: bytes) -> bool:
+    return len(body) <= packing.MAX_ITEMS or (len(body) <= frames.MAX_RECORD and packing.fits(body))
+
+
+def _refuse_record() -> None:
+    raise ValueError(
+        f"a record is past the limits of {frames.MAX_RECORD} bytes and {packing.MAX_ITEMS} items"
+    )
 
 
 def _write_all(descriptor: int, buffers: list[Any]) -> int:
