@@ -160,8 +160,10 @@ class Site:
     location: str
     operands: tuple[Operand, ...]
     results: tuple[Operand, ...]
-    # How many scalars come before those that are the tensors' dynamic dimensions.
+    # How many numbers it takes: its workload, then its scalar arguments.
     scalars: int = 0
+    # Sites with the same block run equally often, in the order of the outline.
+    block: int = 0
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,6 @@ class Outline:
     parameters: tuple[tuple[str, ...], ...] = ()
     has_undefined: bool = False
     devices: int = 1
-    cpu_features: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not all(0 <= site.kernel < len(self.kernels) for site in self.sites):
@@ -208,7 +209,9 @@ class Program:
     source: Digest | None = None
     flow: Digest | None = None
     outline: Digest | None = None
+    # The user's flags, and those that were added to select the target.
     flags: tuple[str, ...] = ()
+    target_flags: tuple[str, ...] = ()
     compiler: str = ""
     # Whether the user named the compiler, so that its version does not identify it.
     custom_compiler: bool = False

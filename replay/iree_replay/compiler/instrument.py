@@ -1,0 +1,203 @@
+"""Adding trace operations to flow IR. `bundle/traces.py` defines their keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from iree.compiler import ir
+
+from iree_replay.bundle.traces import SCALARS_PER_CARRIER, TraceKey, TraceKind
+from iree_replay.compiler import mlir
+from iree_replay.compiler.mlir import Shaped
+from iree_replay.compiler.sites import Found, Sites
+from iree_replay.options import Capture
+
+_POISON = 0x41  # An ordinary finite number in every float type.
+
+
+def instrument(flow: bytes, token: str, capture: Capture, alone: bool) -> bytes:
+    """`alone` says that no other module adds dispatches, so that ids can be known here."""
+    with mlir.parsed(flow) as module:
+        _fill_empty_tensors(module, 0)
+        sites = Sites(module)
+        tracer = _Tracer(token, capture.trace_operands)
+        ids = _possible_ids(module, sites) if alone and capture.dispatches else {}
+        for position, site in enumerate(sites.found):
+            selected = capture.wants_kernel(site.dispatch.entry_point[-1]) and (
+                position not in ids or _may_want(capture, *ids[position])
+            )
+            tracer.site(position, site, capture.level_of(selected))
+        tracer.constants(module, sites)
+        return mlir.printed(module.operation)
+
+
+def poison(flow: bytes) -> bytes:
+    """The program with other contents wherever it leaves a tensor undefined."""
+    with mlir.parsed(flow) as module:
+        _fill_empty_tensors(module, _POISON)
+        return mlir.printed(module.operation)
+
+
+def empty_tensors(module: Any) -> list[Any]:
+    functions = mlir.children(module.operation, "util.func", "util.initializer")
+    return [
+        op
+        for function in functions
+        for op in mlir.descendants(function)
+        if op.name == "flow.tensor.empty" and 0 not in op.result.type.shape
+    ]
+
+
+def _fill_empty_tensors(module: Any, byte: int) -> None:
+    """Leftover memory would differ between any two runs, and look like drift."""
+    for empty in empty_tensors(module):
+        type_ = empty.result.type
+        with ir.InsertionPoint(empty), empty.location:
+            value = _repeated_byte(type_.element_type, byte)
+            filled = mlir.create("flow.tensor.splat", [value, *empty.operands], type_)
+        empty.result.replace_all_uses_with(filled)
+        empty.erase()
+
+
+def _repeated_byte(type_: Any, byte: int) -> Any:
+    if isinstance(type_, ir.ComplexType):
+        part = _repeated_byte(type_.element_type, byte)
+        return mlir.create("complex.create", [part, part], type_)
+    width = getattr(type_, "width", 32)
+    bits = int.from_bytes(bytes([byte]) * 16) % (1 << width)
+    return mlir.create("arith.constant", [], type_, value=ir.Attribute.parse(f"{bits:#x} : {type_}"))
+
+
+def _possible_ids(module: Any, sites: Sites) -> dict[int, tuple[int, int]]:
+    """Each site's first id and the step to its next, where the program is one straight line."""
+    initial, called = [], []
+    for position, site in enumerate(sites.found):
+        parent = site.dispatch.operation.parent
+        if parent.name not in ("util.initializer", "util.func") or len(parent.regions[0].blocks) > 1:
+            return {}
+        (initial if parent.name == "util.initializer" else called).append(position)
+    calls = [
+        op
+        for function in mlir.children(module.operation, "util.func", "util.initializer")
+        for op in mlir.descendants(function)
+        if op.name == "util.call" and function.name == "util.initializer"
+    ]
+    if calls or len({sites.found[position].block for position in called}) > 1:
+        return {}
+    return {p: (p, 0) for p in initial} | {p: (p, len(called)) for p in called}
+
+
+def _may_want(capture: Capture, first: int, step: int) -> bool:
+    starts = (max(first, span.first) for span in capture.dispatches)
+    return any(capture.wants_dispatch(at + (first - at) % step if step else first) for at in starts)
+
+
+class _Tracer:
+    def __init__(self, token: str, every_use: bool) -> None:
+        self._token, self._every_use = token, every_use
+        self._traced: set[int] = set()
+        self._constants: set[int] = set()
+
+    def site(self, position: int, site: Found, level: str) -> None:
+        dispatch = site.dispatch
+        operation = dispatch.operation
+        with operation.location:
+            if level == "full":
+                with ir.InsertionPoint(operation):
+                    self._operands(position, site)
+            with ir.InsertionPoint.after(operation):
+                if level == "io":
+                    self._trace("skipped", [position], [])
+                    return
+                self._traced.update(result.value for result in site.results)
+                tensors = [_readable(result) for result in dispatch.results]
+                if level == "stats":
+                    self._trace("results", [position], tensors)
+                else:
+                    kind: TraceKind = "checked" if self._every_use else "dispatch"
+                    self._trace(kind, [position], tensors + _carriers(dispatch.scalars))
+
+    def constants(self, module: Any, sites: Sites) -> None:
+        """Traces each weight once, in an initializer that runs after all others."""
+        if not self._constants:
+            return
+        with ir.InsertionPoint(module.body):
+            type_ = ir.TypeAttr.get(ir.FunctionType.get([], []))
+            made = ir.Operation.create("util.initializer", [], [], {"function_type": type_}, regions=1)
+        with ir.InsertionPoint(made.regions[0].blocks.append()):
+            for number in sorted(self._constants):
+                variable = sites.constants[number]
+                name = {"global": ir.FlatSymbolRefAttr.get(mlir.symbol(variable))}
+                value = mlir.create("util.global.load", [], variable.attributes["type"].value, **name)
+                self._trace("constants", [number], [_readable(_pinned(Shaped(value, [])))])
+            mlir.create("util.return", [])
+
+    def _operands(self, position: int, site: Found) -> None:
+        new: dict[int, Shaped] = {}
+        for operand, tensor in zip(site.operands, site.dispatch.operands, strict=True):
+            if operand.constant:
+                self._constants.add(operand.value)
+            elif operand.value not in self._traced:
+                self._traced.add(operand.value)
+                new[operand.value] = tensor
+        if new:
+            self._trace("values", list(new), [_readable(_pinned(t)) for t in new.values()])
+        if self._every_use:
+            self._trace("uses", [position], [_readable(_pinned(t)) for t in site.dispatch.operands])
+
+    def _trace(self, kind: TraceKind, numbers: list[int], tensors: list[Shaped]) -> None:
+        dims = [dim for tensor in tensors for dim in tensor.dims]
+        mlir.create(
+            "flow.tensor.trace",
+            [*(tensor.value for tensor in tensors), *dims],
+            key=ir.StringAttr.get(str(TraceKey(self._token, kind, tuple(numbers)))),
+            operandSegmentSizes=mlir.segments(len(tensors), len(dims)),
+        )
+
+
+def _pinned(tensor: Shaped) -> Shaped:
+    """Without the barrier, the scheduler moves traces out of program order."""
+    value = mlir.create("util.optimization_barrier", [tensor.value], tensor.value.type)
+    return Shaped(value, tensor.dims)
+
+
+def _readable(tensor: Shaped) -> Shaped:
+    """The tensor in row-major layout, in a type that a buffer view can carry."""
+    value, dims = tensor.value, list(tensor.dims)
+    for name, type_ in (("encode", mlir.plain(value.type)), ("bitcast", mlir.portable(value.type))):
+        if type_ != value.type:
+            sizes = mlir.segments(1, len(dims), len(dims))
+            operands = [value, *dims, *dims]
+            value = mlir.create(f"flow.tensor.{name}", operands, type_, operandSegmentSizes=sizes)
+    return Shaped(value, dims)
+
+
+def _carriers(scalars: list[Any]) -> list[Shaped]:
+    """Scalars ride as the dimensions of empty tensors, which costs the device nothing."""
+    carriers = []
+    for start in range(0, len(scalars), SCALARS_PER_CARRIER):
+        dims = [d for scalar in scalars[start : start + SCALARS_PER_CARRIER] for d in _halves(scalar)]
+        type_ = ir.Type.parse(f"tensor<0x{'?x' * len(dims)}i8>")
+        carriers.append(Shaped(mlir.create("flow.tensor.empty", dims, type_), dims))
+    return carriers
+
+
+def _halves(value: Any) -> list[Any]:
+    """A scalar's bits as two dimensions, neither of which can be negative."""
+    i64, index = ir.IntegerType.get_signless(64), ir.IndexType.get()
+    if isinstance(value.type, ir.ComplexType):
+        value = mlir.create(
+            "complex.bitcast", [value], ir.IntegerType.get_signless(2 * value.type.element_type.width)
+        )
+    elif isinstance(value.type, ir.FloatType):
+        value = mlir.create("arith.bitcast", [value], ir.IntegerType.get_signless(value.type.width))
+    if value.type == index:
+        value = mlir.create("arith.index_cast", [value], i64)
+    elif value.type != i64:
+        value = mlir.create("arith.extui", [value], i64)
+    shift, mask = (
+        mlir.create("arith.constant", [], i64, value=ir.IntegerAttr.get(i64, number))
+        for number in (32, 0xFFFFFFFF)
+    )
+    halves = mlir.create("arith.shrui", [value, shift], i64), mlir.create("arith.andi", [value, mask], i64)
+    return [mlir.create("arith.index_castui", [half], index) for half in halves]
