@@ -119,7 +119,12 @@ def everything(path):
         ),
         "program": r.Program(
             *(0, "module", "llvm-cpu", (r.Binary("traced", text),), "a.mlir", text, text),
-            *(writer.blob(packing.pack(OUTLINE)), ("--x",), "3.12", True, "x86_64", ("avx",)),
+            outline=writer.blob(packing.pack(OUTLINE)),
+            flags=("--x",),
+            compiler="3.12",
+            custom_compiler=True,
+            machine="x86_64",
+            cpu_features=("avx",),
         ),
         "parameters": r.Parameters(
             0, "m", (r.Parameter("w", 9, text, offset=4), r.Parameter("z", 8, splat=b"\0")), "w"
@@ -165,7 +170,7 @@ def contents(path):
 def heads(path, kind=None):
     file = open_frames(path)
     try:
-        return [head for head in file.scan() if kind in (None, head.kind)]
+        return [h for h in file.scan() if isinstance(h, frames.Head) and kind in (None, h.kind)]
     finally:
         os.close(file.descriptor)
 

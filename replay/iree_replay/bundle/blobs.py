@@ -17,7 +17,7 @@ from iree_replay.bundle.records import Digest, Parameter, Parameters
 from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.values.tensor import Bytes
 
-_EMPTY = frames.digest_of(b"")
+EMPTY = frames.digest_of(b"")
 
 
 class MissingParameterError(UsageError):
@@ -40,7 +40,11 @@ class Blobs:
                 self._referenced[entry.digest] = parameters, entry
 
     def __contains__(self, digest: object) -> bool:
-        return digest in self._offsets or digest in self._referenced or digest == _EMPTY
+        return digest in self._offsets or digest in self._referenced or digest == EMPTY
+
+    def referenced_length(self, digest: Digest) -> int | None:
+        """The length of a weight that is stored by reference, whether or not its file is here."""
+        return self._referenced[digest][1].length if digest in self._referenced else None
 
     def embedded(self) -> Iterator[Digest]:
         return iter(self._offsets)
@@ -51,8 +55,10 @@ class Blobs:
         """The bytes with this hash. They must be `length` long, and no longer than `limit`."""
         heads = self.heads(digest)
         if not heads and digest in self._referenced:
+            if self._referenced[digest][1].length > limit:
+                raise DamagedBundleError(f"the bytes {digest.hex()[:12]} have the wrong length")
             data = self._read_referenced(*self._referenced[digest])
-        elif not heads and digest != _EMPTY:
+        elif not heads and digest != EMPTY:
             if self.fallback is None:
                 raise DamagedBundleError(f"the bytes {digest.hex()[:12]} are missing")
             return self.fallback.read(digest, length, limit)
@@ -111,7 +117,8 @@ class Blobs:
 
     @functools.cached_property
     def _digests(self) -> NDArray[np.void]:
-        return self._rows["key"].astype("V16")
+        digests: NDArray[np.void] = self._rows["key"].astype("V16")  # The first 16 bytes.
+        return digests
 
     @functools.cached_property
     def _offsets(self) -> dict[Digest, int]:

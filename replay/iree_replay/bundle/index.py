@@ -42,6 +42,11 @@ class Index:
     sealed: bool = False
     gaps: list[range] = field(default_factory=list)
 
+    @property
+    def holes(self) -> list[range]:
+        """The gaps that frames follow. Unlike a torn tail, they may hide any record."""
+        return [gap for gap in self.gaps if gap.start < self.end]
+
     def add(self, offset: int, kind: int, key: bytes) -> None:
         self.rows += _ROW.pack(offset, kind, key)
 
@@ -50,7 +55,8 @@ def is_bundle(start: bytes) -> bool:
     return start.startswith(frames.MAGIC)
 
 
-def open_frames(path: Path) -> FrameFile:
+def open_frames(path: Path, *, salvage: bool = False) -> FrameFile:
+    """With `salvage`, takes a damaged preamble if its version or its checksum is format 1's."""
     try:
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -59,14 +65,17 @@ def open_frames(path: Path) -> FrameFile:
     try:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise UsageError(f"{path} is not a regular file; give one .ireebundle file")
-        _check_preamble(path, os.pread(descriptor, 512, 0))
+        _check_preamble(path, os.pread(descriptor, 512, 0), salvage)
+    except OSError as error:
+        os.close(descriptor)
+        raise UsageError(f"cannot read the bundle {path}: {error.strerror}") from None
     except BaseException:
         os.close(descriptor)
         raise
     return FrameFile(descriptor)
 
 
-def _check_preamble(path: Path, start: bytes) -> None:
+def _check_preamble(path: Path, start: bytes, salvage: bool) -> None:
     found = start[: frames.PREAMBLE_SIZE]
     if found == frames.preamble():
         return
@@ -78,7 +87,9 @@ def _check_preamble(path: Path, start: bytes) -> None:
         )
     if not start:
         raise UsageError(f"{path} is an empty file, not a bundle")
-    if b"IREEBUNDLE" in found or frames.preamble().startswith(found) or b"\xf7IRF" in start[:28]:
+    if b"IREEBUNDLE" in found or frames.preamble().startswith(found) or start[24:28] == b"\xf7IRF":
+        if salvage and (version == frames.FORMAT_VERSION or found[-4:] == frames.preamble()[-4:]):
+            return
         raise DamagedBundleError(
             f"the start of {path} is cut off or damaged; copy it again, in binary mode"
         )
@@ -131,5 +142,5 @@ def scan_index(file: FrameFile) -> Index:
                 index.end, first = head.end, None
         elif head.kind not in (Kind.INDEX, Kind.TRAILER):
             index.add(head.offset, head.kind, head.key)
-            index.end = head.end
+            index.end, first = head.end, None
     return index

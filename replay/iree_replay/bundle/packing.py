@@ -44,7 +44,9 @@ def pack_metadata(record: records.Metadata) -> bytes:
 
 def unpack(kind: type[T], data: bytes | memoryview) -> T:
     decoded: T = _decode(
-        _decoder(kind), data, MAX_OUTLINE_ITEMS if kind is records.Outline else MAX_ITEMS
+        _decoder(typing.cast(Any, kind)),
+        data,
+        MAX_OUTLINE_ITEMS if kind is records.Outline else MAX_ITEMS,
     )
     return decoded
 

@@ -24,7 +24,8 @@ from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.values.tensor import Tensor, Value
 
 T = TypeVar("T")
-_MAX_OUTLINE = 256 << 20
+_MAX_OUTLINE = 128 << 20
+_METADATA_BASE, _METADATA_PER_BYTE = 4 << 20, 16
 _SCOPE_ROW = np.dtype(
     {
         "names": ["offset", "kind", "ordinal", "count", "health"],
@@ -68,10 +69,17 @@ class Scope:
 
     @functools.cached_property
     def begin(self) -> records.Begin:
+        return self.read_begin()
+
+    def read_begin(self) -> records.Begin:
+        """As `begin`, without holding on to the record."""
         return packing.unpack(records.Begin, self._reader.body(self._begin))
 
     @functools.cached_property
     def end(self) -> records.End | None:
+        return self.read_end()
+
+    def read_end(self) -> records.End | None:
         if self._end is None:
             return None
         return packing.unpack(records.End, self._reader.body(self._end))
@@ -101,9 +109,10 @@ class Execution:
 
 
 class BundleReader:
-    def __init__(self, path: Path, index: Index | None = None) -> None:
+    def __init__(self, path: Path, index: Index | None = None, *, salvage: bool = False) -> None:
+        """With `salvage`, a lost header is listed under `damage` and replaced by a blank one."""
         self.path = path
-        self.file = open_frames(path)
+        self.file = open_frames(path, salvage=salvage)
         self._close = weakref.finalize(self, os.close, self.file.descriptor)
         self.index = index or read_index(self.file)
         self._rows: NDArray[Any] = np.frombuffer(self.index.rows, frames.ROW)
@@ -118,7 +127,13 @@ class BundleReader:
         self.notes: list[records.Note] = []
         self.ending: records.Ending | None = None
         self._outlines: dict[int, records.Outline | None] = {}
-        self.header = self._read_metadata()
+        header = self._read_metadata()
+        if header is None and not (salvage and self._rows.size):
+            self.close()
+            raise DamagedBundleError(f"{path} is cut off or damaged before its header ends")
+        if header is None:
+            self.damage.append("the header is missing")
+        self.header = header or records.Header("", records.Environment())
 
     def __enter__(self) -> Self:
         return self
@@ -146,14 +161,16 @@ class BundleReader:
             if key := ScopeKey.unpack(self._rows["key"][row].tobytes()):
                 scopes[key.ordinal] = Scope(key, self, row)
         inner = np.flatnonzero(np.isin(rows["kind"], (Kind.DISPATCHES, Kind.END)))
-        for row, (_, kind, ordinal, count, health) in zip(
+        # A hole may hide dispatches, and then those after it would get the wrong ids.
+        counted = min((hole.start for hole in self.index.holes), default=self.file.size)
+        for row, (offset, kind, ordinal, count, health) in zip(
             inner.tolist(), rows[inner].tolist(), strict=True
         ):
             if (scope := scopes.get(ordinal)) is None:
                 continue
             if kind == Kind.END:
                 scope._end = row
-            else:
+            elif offset < counted:
                 scope.batches.append(_Batch(row, count, health))
                 scope.dispatch_count += count
         passes: dict[Pass, list[Scope]] = {}
@@ -251,11 +268,20 @@ class BundleReader:
             executions.append(Execution(ordinal, scope, record, site, kernel))
         return executions
 
-    def _read_metadata(self) -> records.Header:
+    def _read_metadata(self) -> records.Header | None:
         header = None
+        # These records all stay in memory, so each one's limit is not enough.
+        allowance = _METADATA_BASE + _METADATA_PER_BYTE * self.file.size
         for row in np.flatnonzero(self._rows["kind"] == Kind.METADATA).tolist():
             try:
-                record = packing.unpack_metadata(self.body(row))
+                body = self.body(row)
+                allowance -= len(body)
+                if allowance < 0:
+                    self.damage.append(
+                        "the metadata expands past the limit for a file of this size"
+                    )
+                    break
+                record = packing.unpack_metadata(body)
             except DamagedBundleError as error:
                 self.damage.append(str(error))
                 continue
@@ -274,8 +300,6 @@ class BundleReader:
                     self.notes.append(record)
                 case records.Ending():
                     self.ending = record
-        if header is None:
-            raise DamagedBundleError(f"{self.path} is cut off or damaged before its header ends")
         for parameters in self.parameters.values():
             if not parameters.embedded:
                 self.blobs.refer(parameters)

@@ -177,7 +177,7 @@ class BundleWriter:
             _write_all(descriptor, [frames.preamble()])
         except OSError as error:
             os.close(descriptor)
-            raise self._write_error(error) from None
+            raise self._write_error(error) from error
         return descriptor
 
     def _reopen(self) -> int:
@@ -240,7 +240,7 @@ class BundleWriter:
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
-            raise self._write_error(self._failure)
+            raise self._write_error(self._failure) from self._failure
 
     def _run(self, job: Callable[[], None]) -> None:
         # Nothing follows a failed write, so that the file stays a readable prefix.
