@@ -91,13 +91,13 @@ class Builder:
         self._trace(module, flow, capture, linked)
         return module
 
-    def poisoned(self, flow: bytes) -> bytes:
+    def traced(self, flow: bytes, capture: Capture, *, linked: bool, poison: bool = False) -> bytes:
         def make() -> bytes:
-            from iree_replay.compiler.instrument import poison
+            from iree_replay.compiler.instrument import instrument
 
-            return poison(flow)
+            return instrument(flow, token_of(digest_of(flow)), capture, linked=linked, poison=poison)
 
-        return self._edited(flow, "poisoned", make)
+        return self._edited(flow, (capture, linked, poison), make)
 
     def alone(self, flow: bytes, functions: Mapping[str, int], widen: str | None = None) -> bytes:
         """A binary with one function for each of these sites; see `isolate`."""
@@ -125,18 +125,13 @@ class Builder:
 
             return packing.pack(outline(flow))
 
-        def make() -> bytes:
-            from iree_replay.compiler.instrument import instrument
-
-            return instrument(flow, token_of(digest_of(flow)), capture, not linked)
-
         try:
             if installed_package() is None:
                 raise CompileError("tracing needs iree-base-compiler to be installed")
             packed = cache.cached([_editors(), digest_of(flow), "outline"], describe)
             module.outline = packing.unpack(Outline, packed)
             if capture.level != "io":
-                module.binaries["traced"] = self._edited(flow, (capture, linked), make)
+                module.binaries["traced"] = self.traced(flow, capture, linked=linked)
         except CompileError as error:
             reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
             module.notes.append(f"the dispatches of {module.file_name} are not traced: {reason}")

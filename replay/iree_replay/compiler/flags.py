@@ -27,6 +27,7 @@ _TEXT_FLAGS = frozenset(
         "iree-hip-target",
         "iree-hip-target-features",
         "iree-input-type",
+        "iree-llvmcpu-enable-llvm-ukernels",
         "iree-llvmcpu-enable-ukernels",
         "iree-llvmcpu-target-abi",
         "iree-llvmcpu-target-cpu",
@@ -36,6 +37,7 @@ _TEXT_FLAGS = frozenset(
         "iree-rocm-target",
         "iree-rocm-target-features",
         "iree-vulkan-target",
+        "iree-vulkan-target-features",
     }
 )
 

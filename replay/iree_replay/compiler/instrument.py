@@ -15,26 +15,22 @@ from iree_replay.options import Capture
 _POISON = 0x41  # An ordinary finite number in every float type.
 
 
-def instrument(flow: bytes, token: str, capture: Capture, alone: bool) -> bytes:
-    """`alone` says that no other module adds dispatches, so that ids can be known here."""
+def instrument(flow: bytes, token: str, capture: Capture, *, linked: bool, poison: bool) -> bytes:
+    """Tensors left undefined are filled with zeros or, to find out where they go, with poison.
+
+    Unless other modules are `linked` and add dispatches, ids can be worked out here.
+    """
     with mlir.parsed(flow) as module:
-        _fill_empty_tensors(module, 0)
+        _fill_empty_tensors(module, _POISON if poison else 0)
         sites = Sites(module)
         tracer = _Tracer(token, capture.trace_operands)
-        ids = _possible_ids(module, sites) if alone and capture.dispatches else {}
+        ids = _possible_ids(module, sites) if capture.dispatches and not linked else {}
         for position, site in enumerate(sites.found):
             selected = capture.wants_kernel(site.dispatch.entry_point[-1]) and (
                 position not in ids or _may_want(capture, *ids[position])
             )
             tracer.site(position, site, capture.level_of(selected))
         tracer.constants(module, sites)
-        return mlir.printed(module.operation)
-
-
-def poison(flow: bytes) -> bytes:
-    """The program with other contents wherever it leaves a tensor undefined."""
-    with mlir.parsed(flow) as module:
-        _fill_empty_tensors(module, _POISON)
         return mlir.printed(module.operation)
 
 

@@ -136,7 +136,7 @@ def _function(function: Any, functions: dict[str, Any]) -> Function:
         for user in (use.owner.operation for use in argument.uses):
             if user.name == "hal.tensor.import":
                 arguments[position] = _typed(arguments[position], user, "target_encoding", argument)
-            elif user.name == "hal.tensor.alias":
+            elif user.name == "hal.tensor.alias" and str(argument.type) != "!hal.fence":
                 writes.append(position)
     for returned in mlir.children(body, "util.return")[-1:]:
         for position, value in enumerate(list(returned.operands)[: len(results)]):

@@ -89,6 +89,9 @@ class Widener:
         with ir.InsertionPoint(operation):
             for position, type_ in enumerate(operands):
                 value = operation.operands[position]
+                if value.type == ir.F64Type.get() and type_.width < 32:
+                    # The CPU backend narrows to small floats from f32 only.
+                    value = mlir.create("arith.truncf", [value], ir.F32Type.get())
                 if value.type != type_:
                     operation.operands[position] = mlir.create("arith.truncf", [value], type_)
         with ir.InsertionPoint.after(operation):
@@ -98,8 +101,10 @@ class Widener:
     def _narrow(self, value: Any, type_: Any) -> None:
         """Gives a value its own type back, and its users an extension of it."""
         if value.type != type_:
-            wide = mlir.create("arith.extf", [value], value.type)
-            value.replace_all_uses_except(wide, mlir.definition(wide))
+            stepped = value.type == ir.F64Type.get() and type_.width < 32
+            first = mlir.create("arith.extf", [value], ir.F32Type.get() if stepped else value.type)
+            wide = mlir.create("arith.extf", [first], value.type) if stepped else first
+            value.replace_all_uses_except(wide, mlir.definition(first))
             value.set_type(type_)
 
     def _constant(self, operation: Any, type_: Any) -> None:
