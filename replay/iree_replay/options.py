@@ -133,3 +133,12 @@ class Description:
     title: str = ""
     notes: str = ""
     labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Judging:
+    """How to compare two runs."""
+
+    tolerance: Tolerance = Tolerance()
+    outputs_only: bool = False
+    fail_fast: bool = False

@@ -77,7 +77,7 @@ def _kernel(name: str, executable: Any) -> Kernel:
     return Kernel(
         name,
         text,
-        operations=tuple(sorted({op.name for op in computing} - {"arith.constant"})),
+        operations=tuple(sorted(op.name for op in computing if op.name != "arith.constant")),
         precision=_narrowest([op for op in computing if op.name not in _EXACT]),
         accumulator=_narrowest(adding),
         reduction=max(static, default=0),

@@ -1,0 +1,257 @@
+"""The one comparer: two bundles in, a report out. It executes nothing."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree_replay.bundle.reader import BundleReader, Scope
+from iree_replay.bundle.records import TRACED, TensorRef, tensors_in
+from iree_replay.drift import calls, consistency, wording
+from iree_replay.drift.dispatches import Case, Dispatches
+from iree_replay.drift.evidence import kernel_report
+from iree_replay.drift.findings import (
+    SCHEMA,
+    Difference,
+    DispatchReport,
+    OutputReport,
+    Report,
+    SideName,
+    Skipped,
+    Verdict,
+)
+from iree_replay.drift.health import health_of
+from iree_replay.drift.inference import infer
+from iree_replay.drift.places import side_of
+from iree_replay.drift.tolerance import rounding, whole_allowance
+from iree_replay.errors import DamagedBundleError
+from iree_replay.options import Judging
+
+SIDES: tuple[SideName, SideName] = ("recorded", "replayed")
+_MAX_AMPLIFIERS = 5
+_MAX_KERNEL_REPORTS = 32
+# Without a source, the depth of a program is unknown. This allows for 64 steps of rounding.
+_UNKNOWN_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Paths:
+    """What the user calls the two bundles. A replay that is not kept has no name."""
+
+    recorded: str
+    replayed: str | None
+
+
+class Comparison:
+    """Use `examine`, then settle `dispatches.cases` by experiment if possible, then `report`."""
+
+    def __init__(self, first: BundleReader, second: BundleReader, judging: Judging) -> None:
+        self.bundles, self.judging = (first, second), judging
+        self.outputs = calls.Outputs(first), calls.Outputs(second)
+        self.dispatches = Dispatches(first, second, judging.tolerance, judging.fail_fast)
+        self.skipped: list[Skipped] = []
+        self.notes: list[str] = []
+        # For each side, the outputs that tracing changed.
+        self.tracing: list[list[OutputReport] | None] = [None, None]
+
+    def examine(self, progress: Callable[[str], None] = lambda text: None) -> None:
+        try:
+            self.dispatches.examine(progress)
+            for case in self.dispatches.cases:
+                infer(case, self.dispatches)
+            self.tracing = [consistency.tracing_changes(o, self.judging.tolerance) for o in self.outputs]
+        except DamagedBundleError as error:
+            done = len(self.dispatches.entries)
+            self.skipped.append(Skipped(f"dispatches from {done} on", str(error), blocking=True))
+
+    def report(self, paths: Paths) -> Report:
+        outputs, expected = self._compare_calls()
+        outputs_agree = all(each.difference.within_tolerance for each in outputs)
+        self._settle(outputs_agree)
+        entries = [e.report() if isinstance(e, Case) else e for e in self.dispatches.entries]
+        culprits = [entry.id for entry in entries if entry.status == "introduced"]
+        self._list_gaps(entries, bool(outputs))
+        tolerance, sides = self.judging.tolerance, list(zip(self.bundles, SIDES, strict=True))
+        failures = [f for bundle, side in sides if (f := consistency.failure_of(bundle, side))]
+        flaky, health = [], []
+        try:
+            for (bundle, side), held in zip(sides, self.outputs, strict=True):
+                flaky += consistency.first_flaky(held, side, tolerance)
+                health += health_of(bundle, side)
+        except DamagedBundleError as error:
+            self.skipped.append(Skipped("health and repeated runs", str(error), blocking=True))
+        checked = [changes for changes in self.tracing if changes is not None]
+        expected_match = all(e.difference.within_tolerance for e in expected) if expected else None
+        inside = (
+            any(entry.status in ("introduced", "differs") for entry in entries)
+            or any(checked)
+            or any(not each.within_tolerance for each in flaky)
+            or bool(self.dispatches.diverged)
+        )
+        blocked = any(each.blocking for each in self.skipped)
+        verdict: Verdict = "incomplete" if blocked else "match"
+        if not outputs_agree or expected_match is False or (inside and not self.judging.outputs_only):
+            verdict = "drift"
+        if any(f.side == "replayed" and f.status in ("failed", "crashed", "timeout") for f in failures):
+            verdict = "failed"
+        own = [entry.own_error for entry in entries if entry.own_error]
+        measured = [each.difference for each in outputs] + own
+        measured += [entry.difference for entry in entries if entry.difference]
+        measured += [each.difference for changes in checked for each in changes]
+        report = Report(
+            SCHEMA,
+            verdict,
+            "",
+            outputs_agree and not blocked,
+            expected_match,
+            any(checked) if checked else None,
+            culprits,
+            _amplifiers(entries) if verdict == "drift" and not culprits else [],
+            health,
+            self.skipped,
+            side_of(self.bundles[0], paths.recorded),
+            side_of(self.bundles[1], paths.replayed),
+            str(tolerance),
+            _passing_atol(measured),
+            outputs,
+            expected,
+            [kernel_report(cases, *self.bundles) for cases in self._guilty_kernels()],
+            flaky,
+            failures,
+            self.notes + wording.tracing_notes(self.tracing) + wording.path_notes(self.dispatches.diverged),
+            [],
+            entries,
+            self.dispatches.second_only,
+        )
+        return wording.conclude(report)
+
+    def _compare_calls(self) -> tuple[list[OutputReport], list[OutputReport]]:
+        first, second = self.bundles
+        theirs = {scope.identity: scope for scope in second.judged if scope.call is not None}
+        outputs: list[OutputReport] = []
+        expected: list[OutputReport] = []
+        missing: dict[str, list[Scope]] = collections.defaultdict(list)
+        for scope in (scope for scope in first.judged if scope.call is not None):
+            other = theirs.pop(scope.identity, None)
+            try:
+                if other is not None and calls.succeeded(other):
+                    expected += self._check_expected(scope, other)
+                if reason := self._obstacle(scope, other):
+                    missing[reason].append(scope)
+                elif other is not None:
+                    outputs += self._compare_call(scope, other)
+            except DamagedBundleError as error:
+                missing[str(error)].append(scope)
+        missing["only the second side has it"] += theirs.values()
+        for reason, scopes in missing.items():
+            if scopes:
+                more = f" and {len(scopes) - 1} more" * (len(scopes) > 1)
+                self.skipped.append(Skipped(f"{scopes[0]}{more}", reason, blocking=True))
+        return outputs, expected
+
+    def _obstacle(self, scope: Scope, other: Scope | None) -> str | None:
+        if other is None:
+            problem = self.bundles[0].context(scope.key.context).unreplayable
+            return problem or "the second side did not get to it"
+        if scope.begin.function != other.begin.function:
+            return f"one side calls {scope.begin.function}, the other {other.begin.function}"
+        for each, side in zip((scope, other), SIDES, strict=True):
+            if not calls.succeeded(each):
+                return f"it {'failed' if each.finished else 'did not finish'} on the {side} side"
+        return None
+
+    def _compare_call(self, scope: Scope, other: Scope) -> list[OutputReport]:
+        ours, theirs = calls.changed(scope), calls.changed(other)
+        arguments = ours | theirs | consistency.written(self.bundles[0], scope)
+        if not self.dispatches.direct or scope.key.run != other.key.run:
+            # Which arguments serve as scratch memory is each build's own choice.
+            scratch = (ours ^ theirs) - consistency.written(self.bundles[0], scope)
+            if scope.end and scope.end.results:
+                arguments -= scratch
+                reason = "only one build overwrites it, and the program does not say it would"
+                self.skipped += [Skipped(f"argument {at} after {scope}", reason) for at in scratch]
+        if not arguments and scope.end and not scope.end.results:
+            arguments = set(range(len(scope.begin.arguments)))
+        if scope.call == 0 and _digests(scope) != _digests(other):
+            self.notes.append(f"The two sides gave {scope} different arguments.")
+        views = calls.View(self.outputs[0], scope), calls.View(self.outputs[1], other)
+        found = list(calls.compare_call(*views, arguments, self.judging.tolerance, self._allowance))
+        self.skipped += [each for each in found if isinstance(each, Skipped)]
+        return [each for each in found if isinstance(each, OutputReport)]
+
+    def _check_expected(self, scope: Scope, other: Scope) -> list[OutputReport]:
+        key = scope.key.context, scope.key.number
+        holder = next((bundle for bundle in self.bundles if key in bundle.expectations), None)
+        if holder is None:
+            return []
+        expectation = holder.expectations[key]
+        if calls.succeeded(scope):
+            ours = calls.check_expected(holder, expectation, calls.View(self.outputs[0], scope))
+            if not all(each.difference.within_tolerance for each in ours):
+                self.notes.append(f"The recorded side misses the expected outputs of {scope}.")
+        return list(calls.check_expected(holder, expectation, calls.View(self.outputs[1], other)))
+
+    def _allowance(self, scope: Scope, name: str) -> float:
+        """What the dispatches behind an output explain, or else what the whole program might."""
+        dispatches, first = self.dispatches, self.bundles[0]
+        traced = self.outputs[0].scope(TRACED, scope)
+        ref = calls.named(traced or scope).get(name)
+        seen = traced and self.outputs[1].scope(TRACED, scope) and traced.dispatch_count
+        if seen and not dispatches.filtered and not dispatches.unexamined:
+            known = dispatches.errors.get(ref.digest) if isinstance(ref, TensorRef) else None
+            error = known or dispatches.worst
+            return error.allowance if error else 0.0
+        refs = list(tensors_in(scope.begin.arguments))
+        longest = max((size for each in refs for size in each.shape), default=1)
+        whole = whole_allowance(map(first.outline, first.programs), longest)
+        element = ref.element if isinstance(ref, TensorRef) else None
+        return whole or _UNKNOWN_DEPTH * max(map(rounding, [element, *(r.element for r in refs)]))
+
+    def _settle(self, outputs_agree: bool) -> None:
+        for case in self.dispatches.cases:
+            for execution, side in zip((case.first, case.second), SIDES, strict=True):
+                if execution.record.altered:
+                    case.status = "introduced" if case.status == "introduced" else "differs"
+                    case.explanation = wording.altered(execution.record.altered[0], side)
+                    case.wrong_side = case.wrong_side or side
+            if case.basis == "guessed" and case.status in ("differs", "inherited") and outputs_agree:
+                case.status = "unpaired"
+                case.explanation = "Its likeliest twin in the other build holds other values."
+                self.dispatches.lacking += 1
+
+    def _list_gaps(self, entries: list[DispatchReport], compared_outputs: bool) -> None:
+        self.skipped += wording.dispatch_gaps(self.dispatches, entries)
+        for bundle, side in zip(self.bundles, SIDES, strict=True):
+            self.skipped += wording.bundle_gaps(bundle, side)
+        if not compared_outputs and not any(entry.difference for entry in entries):
+            self.skipped.append(Skipped("everything", "no output and no dispatch is on both sides", True))
+
+    def _guilty_kernels(self) -> list[list[Case]]:
+        groups: dict[object, list[Case]] = collections.defaultdict(list)
+        for case in self.dispatches.cases:
+            if case.status == "introduced":
+                groups[case.first.record.program, case.first.name].append(case)
+        return list(groups.values())[:_MAX_KERNEL_REPORTS]
+
+
+def _digests(scope: Scope) -> list[bytes]:
+    return [ref.digest for ref in tensors_in(scope.begin.arguments)]
+
+
+def _amplifiers(entries: list[DispatchReport]) -> list[int]:
+    growing = [entry for entry in entries if entry.gain and entry.gain > 1]
+    growing.sort(key=lambda entry: -(entry.gain or 0))
+    return [entry.id for entry in growing[:_MAX_AMPLIFIERS]]
+
+
+def _passing_atol(differences: list[Difference]) -> float | None:
+    """Rounded up to two digits. None where integers differ, or a NaN has moved."""
+    if any(not each.identical and "f" not in each.type.rpartition("x")[2] for each in differences):
+        return None
+    largest = max((each.max_abs_error for each in differences), default=0.0)
+    if not 1e-300 < largest < 1e300:
+        return 0.0 if largest == 0 else None
+    step = 10.0 ** (math.floor(math.log10(largest)) - 1)
+    return float(f"{(math.floor(largest / step) + 1) * step:.2g}")

@@ -1,0 +1,270 @@
+"""Measuring how two tensors differ, a cache-sized chunk at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iree_replay.bundle.reader import BundleReader
+from iree_replay.bundle.records import Statistics, TensorRef
+from iree_replay.bundle.statistics import components, summarize
+from iree_replay.drift.findings import Difference
+from iree_replay.drift.tolerance import Rule
+from iree_replay.errors import DamagedBundleError
+from iree_replay.values.tensor import Tensor
+
+Mask = NDArray[np.bool_]
+
+_CHUNK = 1 << 15
+# Values from 2**13 up, with no others in the six binades below them, are an attention mask's.
+_HUGE_BINADE, _GAP_BINADES = 13, 6
+# The root mean square of a sketch's weights.
+_SKETCH_GAIN = math.sqrt(13 / 12)
+
+
+def measure_stored(
+    first: tuple[BundleReader, TensorRef],
+    second: tuple[BundleReader, TensorRef],
+    rule: Rule,
+    undefined: Mask | None = None,
+) -> Difference:
+    """Reads nothing where the hashes are equal."""
+    a, b = first[1], second[1]
+    if problem := _misfit(a, b):
+        return incomparable(a.type, problem)
+    if a.digest == b.digest:
+        nans, infinities = a.statistics.nans, a.statistics.infinities
+        return Difference(
+            a.type, tolerance=_shown(rule), nans=(nans, nans), infinities=(infinities, infinities)
+        )
+    if a.kept and b.kept:
+        return measure(first[0].tensor(a), second[0].tensor(b), rule, undefined)
+    return _estimate(a, _detailed(*first), _detailed(*second), rule)
+
+
+def measure(a: Tensor, b: Tensor, rule: Rule, undefined: Mask | None = None) -> Difference:
+    """`undefined` marks elements that do not count. Errors are relative to `a`."""
+    if problem := _misfit(a, b):
+        return incomparable(a.type, problem)
+    first = components(a.array)
+    second = components(Tensor(a.element, a.shape, b.data).array)
+    parts = 2 if a.element.is_complex else 1
+    if undefined is not None:
+        skip = np.repeat(undefined, parts)
+        first, second = first.copy(), second.copy()
+        first[skip] = second[skip] = 0
+    totals = _Totals()
+    with np.errstate(all="ignore"):
+        (_floats if a.element.is_float else _integers)(first, second, rule, totals)
+    identical = np.array_equal(first.view(np.uint8), second.view(np.uint8)) if not totals.largest else False
+    norm_a, norm_b = math.sqrt(totals.first), math.sqrt(totals.second)
+    cosine = 1.0 if not totals.largest else None
+    if norm_a and norm_b:
+        cosine = max(-1.0, min(1.0, 1 - (totals.error - (norm_a - norm_b) ** 2) / (2 * norm_a * norm_b)))
+    at = min(totals.at // parts, a.size - 1)
+    return Difference(
+        a.type,
+        identical,
+        within_tolerance=not totals.mismatched,
+        max_abs_error=totals.largest,
+        position=[int(i) for i in np.unravel_index(at, a.shape)] if totals.largest else None,
+        # The larger norm keeps a tensor of zeros from giving an absurd ratio.
+        relative_l2=math.sqrt(totals.error) / max(norm_a, norm_b) if totals.error else 0.0,
+        max_ulps=totals.ulps,
+        cosine=cosine,
+        mismatched=-(-totals.mismatched // parts),
+        mismatched_share=totals.mismatched / max(1, first.size),
+        scaled_error=totals.scaled,
+        tolerance=_shown(rule),
+        nans=(totals.nans[0], totals.nans[1]),
+        infinities=(totals.infinities[0], totals.infinities[1]),
+        undefined=0 if undefined is None else int(np.count_nonzero(undefined)),
+    )
+
+
+def incomparable(type_: str, problem: str) -> Difference:
+    return Difference(
+        type_, False, False, math.inf, None, math.inf, None, None, None, None, math.inf, problem=problem
+    )
+
+
+def severity(difference: Difference) -> tuple[bool, float, bool]:
+    """Orders differences, the worst last."""
+    return not difference.within_tolerance, difference.scaled_error, not difference.identical
+
+
+def magnitude(values: NDArray[Any]) -> float:
+    """The root mean square of the finite values, leaving out the huge ones of a mask."""
+    with np.errstate(all="ignore"):
+        squares = sum(float(np.dot(chunk, chunk)) for chunk in _working(values))
+        if 1e-30 < squares < 4.0**_HUGE_BINADE:
+            return math.sqrt(squares / values.size)
+        counts, sums = np.zeros(2200), np.zeros(2200)
+        for chunk in _working(values):
+            fractions, binades = np.frexp(chunk[np.isfinite(chunk)])
+            binades = np.where(fractions == 0, 0, binades + 1100)
+            counts += np.bincount(binades, minlength=2200)
+            sums += np.bincount(binades, fractions * fractions, minlength=2200)
+        used = np.flatnonzero(counts)
+        gaps = np.flatnonzero((np.diff(used) > _GAP_BINADES) & (used[1:] > 1100 + _HUGE_BINADE))
+        used = used[: gaps[0] + 1] if gaps.size else used
+        if not used.size:
+            return 0.0
+        mean = np.ldexp(sums[used], 2 * (used - used[-1])).sum() / counts[used].sum()
+        return float(np.ldexp(math.sqrt(mean), used[-1] - 1100))
+
+
+@dataclass
+class _Totals:
+    # Sums of squares.
+    first: float = 0.0
+    second: float = 0.0
+    error: float = 0.0
+    largest: float = 0
+    at: int = 0
+    scaled: float = 0.0
+    ulps: int = 0
+    mismatched: int = 0
+
+    def __post_init__(self) -> None:
+        self.nans, self.infinities = [0, 0], [0, 0]
+
+    def note(self, largest: float, at: int) -> None:
+        if largest > self.largest:
+            self.largest, self.at = largest, at
+
+
+def _working(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    dtype = np.float64 if values.dtype == np.float64 else np.float32
+    for start in range(0, values.size, _CHUNK):
+        yield values[start : start + _CHUNK].astype(dtype, copy=False)
+
+
+def _floats(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Totals) -> None:
+    scale = magnitude(first)
+    # Squares of f64 overflow too, unless they are taken in the tensor's own unit.
+    unit = scale if first.dtype == np.float64 and not 1e-100 < scale < 1e100 and scale else 1.0
+    pairs = zip(_working(first), _working(second), strict=True)
+    for start, (a, b) in zip(range(0, first.size, _CHUNK), pairs, strict=True):
+        squares = float(np.dot(a, a)), float(np.dot(b, b))
+        finite = None
+        if not all(1e-20 < each < 1e30 for each in squares):
+            finite = np.isfinite(a) & np.isfinite(b)
+            moved = ~(finite | (a == b) | (np.isnan(a) & np.isnan(b)))
+            for side, values in enumerate((a, b)):
+                totals.nans[side] += int(np.count_nonzero(np.isnan(values)))
+                totals.infinities[side] += int(np.count_nonzero(np.isinf(values)))
+            if moved.any():
+                totals.note(math.inf, start + int(moved.argmax()))
+                totals.mismatched += int(np.count_nonzero(moved))
+                totals.scaled = math.inf
+            a, b = (np.where(finite, values, 0).astype(np.float64) for values in (a, b))
+            squares = _squares(a, unit), _squares(b, unit)
+        totals.first, totals.second = totals.first + squares[0], totals.second + squares[1]
+        error = np.abs(a - b)
+        at = int(error.argmax())
+        largest = float(error[at])
+        if not largest:
+            continue
+        totals.note(largest, start + at)
+        totals.error += _squares(error, unit)
+        span = slice(start, start + _CHUNK)
+        totals.ulps = max(totals.ulps, _ulps(first[span], second[span], finite))
+        size = np.abs(a)
+        if not rule.scaled:
+            totals.mismatched += int(np.count_nonzero(error > rule.atol + rule.rtol * size))
+        floor = max(scale, rule.atol / rule.rtol if rule.scaled else 0.0)
+        # Where the first tensor is all zeros, the second gives the only magnitude there is.
+        np.maximum(size, floor if scale else np.maximum(np.abs(b), floor or 5e-324), out=size)
+        ratio = np.divide(error, size, out=size)
+        worst = float(np.fmax.reduce(ratio))
+        totals.scaled = max(totals.scaled, worst)
+        if rule.scaled and worst > rule.rtol:
+            totals.mismatched += int(np.count_nonzero(ratio > rule.rtol))
+
+
+def _squares(values: NDArray[Any], unit: float) -> float:
+    values = values if unit == 1 else values / unit
+    return min(float(np.dot(values, values)), 1e300)
+
+
+def _ulps(a: NDArray[Any], b: NDArray[Any], finite: Mask | None) -> int:
+    """Sign and magnitude become two's complement, in which neighbouring floats differ by one."""
+    signed, top = np.dtype(f"i{a.itemsize}"), 8 * a.itemsize - 1
+    ordered = []
+    for bits in (a.view(signed), b.view(signed)):
+        sign = bits >> top
+        ordered.append(((bits & np.iinfo(signed).max) ^ sign) - sign)
+    distance = (np.maximum(*ordered) - np.minimum(*ordered)).view(f"u{a.itemsize}")
+    return int(distance.max(initial=0, where=True if finite is None else finite))
+
+
+def _integers(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Totals) -> None:
+    if first.dtype == np.bool_:
+        first, second = first.view(np.uint8), second.view(np.uint8)
+    for start in range(0, first.size, _CHUNK):
+        a, b = first[start : start + _CHUNK], second[start : start + _CHUNK]
+        # Unsigned, the difference is exact even where it overflows the signed type.
+        error = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
+        totals.note(int(error.max()), start + int(error.argmax()))
+        totals.mismatched += int(np.count_nonzero(error))
+        totals.first += _squares(a.astype(np.float64), 1)
+        totals.second += _squares(b.astype(np.float64), 1)
+        totals.error += _squares(error.astype(np.float64), 1)
+    totals.ulps = int(totals.largest)
+    if totals.largest:
+        totals.scaled = totals.largest / max(1.0, math.sqrt(totals.first / first.size))
+
+
+def _misfit(a: Tensor | TensorRef, b: Tensor | TensorRef) -> str | None:
+    if a.size == b.size and a.element.same_storage(b.element):
+        return None
+    return f"one side is {a.type}, the other {b.type}"
+
+
+def _shown(rule: Rule) -> float | None:
+    return rule.rtol if rule.scaled else None
+
+
+def _detailed(bundle: BundleReader, ref: TensorRef) -> Statistics:
+    return ref.statistics if ref.statistics.sketch else summarize(bundle.tensor(ref), detailed=True)
+
+
+def _estimate(ref: TensorRef, a: Statistics, b: Statistics, rule: Rule) -> Difference:
+    """From ranges and sketches. The error that it gives is one that some element has at least."""
+    if len(a.sketch) != len(b.sketch) or len(a.sketch) % 8:
+        raise DamagedBundleError("a tensor's sketch has the wrong length")
+    with np.errstate(all="ignore"):
+        apart = math.hypot(*(np.frombuffer(a.sketch, "<f8") - np.frombuffer(b.sketch, "<f8")))
+    typical = apart / _SKETCH_GAIN / math.sqrt(max(1, ref.size))
+    scale = max(a.rms or 0.0, b.rms or 0.0)
+    errors = [(typical, scale)]
+    errors += [(abs(x - y), max(abs(x), scale)) for x, y in ((a.minimum, b.minimum), (a.maximum, b.maximum))]
+    nonfinite = [(s.nans, s.infinities, s.first_nan, s.first_infinity) for s in (a, b)]
+    if nonfinite[0] != nonfinite[1] or math.isnan(typical):
+        errors = [(math.inf, 1.0)]
+    largest = max(error for error, _ in errors)
+    # Only these types have bits that hold no value, so only they can be equal under two hashes.
+    padded = not largest and (ref.element.is_packed or ref.element.name == "i1")
+    within = bool(rule.atol or rule.rtol) and all(e <= rule.atol + rule.rtol * s for e, s in errors)
+    return Difference(
+        ref.type,
+        padded,
+        within or padded,
+        largest,
+        relative_l2=typical / scale if scale else 0.0,
+        max_ulps=None,
+        cosine=None,
+        mismatched=None,
+        mismatched_share=None,
+        scaled_error=max(error / size if size else 0.0 for error, size in errors),
+        tolerance=_shown(rule),
+        nans=(a.nans, b.nans),
+        infinities=(a.infinities, b.infinities),
+        estimated=True,
+    )

@@ -1,0 +1,151 @@
+"""The sentences of a report, which every format shows alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Iterator
+
+from iree_replay.bundle.reader import BundleReader, Scope
+from iree_replay.drift.dispatches import Dispatches
+from iree_replay.drift.findings import DispatchReport, OutputReport, Report, SideName, Skipped
+
+OUTSIDE_KERNELS = "That points to scheduling, memory or the driver, not to a kernel's code."
+# How many dispatches before the first that drifts are worth capturing with it.
+_LEAD_IN = 3
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{('es' if noun.endswith('ch') else 's') * (number != 1)}"
+
+
+def altered(operand: int, side: SideName) -> str:
+    return (
+        f"On the {side} side, operand {operand} changed between its producer and this dispatch. "
+        f"{OUTSIDE_KERNELS}"
+    )
+
+
+def tracing_notes(changes: list[list[OutputReport] | None]) -> list[str]:
+    return [
+        f"Tracing changes the result on the {side} side: {found[0].name} of call {found[0].call} "
+        "is not the same in the traced and the untraced build. The fault depends on scheduling, "
+        "memory or the driver, or on code that only one of the builds has."
+        for side, found in zip(("recorded", "replayed"), changes, strict=True)
+        if found
+    ]
+
+
+def path_notes(diverged: list[Scope]) -> list[str]:
+    return [
+        f"The two sides ran different dispatches in {scope}: a branch or a loop went another way."
+        for scope in diverged[:1]
+    ]
+
+
+def dispatch_gaps(dispatches: Dispatches, entries: list[DispatchReport]) -> Iterator[Skipped]:
+    estimated = sum(bool(entry.difference and entry.difference.estimated) for entry in entries)
+    twinless = "the other side did not run it" if dispatches.direct else "the other build has no twin"
+    for number, reason in (
+        (dispatches.filtered, "left out by the capture filters"),
+        (dispatches.lacking, twinless),
+        (dispatches.unexamined, "--fail-fast stopped before them"),
+        (estimated, "compared by statistics only, which miss a small error in a few elements"),
+    ):
+        if number:
+            yield Skipped(count(number, "dispatch"), reason)
+    if extra := len(dispatches.second_only):
+        yield Skipped(f"{count(extra, 'dispatch')} of the replayed side", twinless)
+
+
+def bundle_gaps(bundle: BundleReader, side: SideName) -> Iterator[Skipped]:
+    where = f"the {side} side"
+    for problem in bundle.damage[:3]:
+        yield Skipped(f"part of {where}", f"its bundle is damaged: {problem}", blocking=True)
+    if bundle.ending is not None and bundle.ending.status in ("cut", "interrupted"):
+        yield Skipped(f"the rest of {where}", "its recording stopped early", blocking=True)
+    for note in bundle.notes:
+        yield Skipped(f"on {where}", note.text, note.incomplete)
+    if not bundle.traced and bundle.passes:
+        why = "it was captured at level io" if bundle.header.capture.level == "io" else "it has no trace"
+        yield Skipped(f"the dispatches of {where}", why)
+
+
+def conclude(report: Report) -> Report:
+    return dataclasses.replace(report, summary=_summary(report), next_commands=_next_commands(report))
+
+
+def _summary(report: Report) -> str:
+    if report.verdict == "failed":
+        failure = report.failures[-1]
+        again = " The recording failed too." * (len(report.failures) > 1)
+        verb = {"crashed": "crashed", "timeout": "timed out"}.get(failure.status, "failed")
+        return f"The replayed side {verb}{f' in {failure.scope}' * bool(failure.scope)}.{again}"
+    if report.verdict == "incomplete":
+        if report.failures and report.failures[0].status in ("failed", "crashed", "timeout"):
+            return "The recorded failure did not happen again, so that call has nothing to match."
+        gap = next(each for each in report.not_compared if each.blocking)
+        return f"Nothing differs in what was compared, but {gap.what} was not: {gap.reason}."
+    if report.verdict == "drift":
+        return _drift(report)
+    compared = [entry.difference for entry in report.dispatches if entry.status != "unpaired"]
+    agreeing = [each for each in compared if each and each.within_tolerance]
+    same = all(each.identical for each in agreeing + [output.difference for output in report.outputs])
+    what = count(len(report.outputs), "output")
+    if compared and not report.culprits and len(agreeing) == len(compared):
+        what += f" and {count(len(compared), 'dispatch')}"
+    verb = "is" if what == "1 output" else "are"
+    return f"{what} {verb} {'identical' if same else 'within tolerance'}."
+
+
+def _drift(report: Report) -> str:
+    outputs = " The outputs still match." * report.outputs_match
+    if report.culprits:
+        first = report.dispatches[report.culprits[0]]
+        sides = {report.dispatches[at].wrong_side for at in report.culprits} - {None}
+        wrong = ""
+        if sides == {"recorded"} or sides == {"replayed"}:
+            side = report.recorded if "recorded" in sides else report.replayed
+            wrong = f" The {sides.pop()} side ({side.device}) is wrong."
+        elif sides:
+            wrong = " Both sides are wrong."
+        others = len(report.kernels) - 1
+        more = f" So {'does' if others == 1 else 'do'} {count(others, 'other kernel')}." * bool(others)
+        return f"Dispatch {first.id}, {first.name}, introduces the error.{more}{wrong}{outputs}"
+    if report.tracing_changed_result:
+        return "Tracing changes the result, and no kernel was found wrong."
+    if flaky := next((each for each in report.flaky if not each.within_tolerance), None):
+        what = flaky.name if flaky.id is None else f"dispatch {flaky.id}, {flaky.name},"
+        return f"On the {flaky.side} side, {what} is not the same from run to run."
+    if start := next((entry for entry in report.dispatches if entry.status == "differs"), None):
+        return f"Drift starts at dispatch {start.id}, {start.name}; its cause is not established.{outputs}"
+    if report.outputs_match and report.expected_match is False:
+        return "The two sides agree with each other, but not with the expected outputs."
+    if report.amplifiers and any(entry.status == "inherited" for entry in report.dispatches):
+        return "No kernel is wrong: small rounding differences grow until the outputs differ."
+    if report.outputs_match:
+        return "The two sides take different paths through the program."
+    if report.dispatches and all(e.status in ("identical", "close") for e in report.dispatches):
+        return "The outputs differ though no dispatch does: look at copies, fills and transfers."
+    return "The outputs differ."
+
+
+def _next_commands(report: Report) -> list[str]:
+    if report.verdict != "drift" or report.recorded.bundle is None:
+        return []
+    bundle = shlex.quote(report.recorded.bundle)
+    start = next((e for e in report.dispatches if e.status in ("introduced", "differs")), None)
+    if start is not None and start.difference is not None and start.difference.estimated:
+        span = f"{max(0, start.id - _LEAD_IN)}-{start.id}"
+        return [f"iree-replay record ... --capture full --dispatches {span}"]
+    if report.recorded.capture == "io":
+        return ["iree-replay record ... --capture full"]
+    if not report.recorded.compiler:
+        return ["iree-replay record ... --source MODEL.mlir"]
+    options = f" --device {shlex.quote(report.replayed.device)}" * (report.replayed.device != "local-task")
+    for flag in report.replayed.compile_flags:
+        options += f" {shlex.quote(f'--compile-flag={flag}')}" * (flag not in report.recorded.compile_flags)
+    options += " --compiler PATH" * ("--compiler" in report.replayed.compiler)
+    if report.culprits:
+        return [f"iree-replay extract {bundle} --dispatch {report.culprits[0]}{options} -o repro"]
+    return [f"iree-replay extract {bundle}{options} -o repro"]
