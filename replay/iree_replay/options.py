@@ -142,3 +142,22 @@ class Judging:
     tolerance: Tolerance = Tolerance()
     outputs_only: bool = False
     fail_fast: bool = False
+
+
+@dataclass(frozen=True)
+class Running:
+    """Where and how to run a program's calls."""
+
+    device: str = "local-task"
+    build: Build = Build()
+    # Each scope with the file that holds its weights.
+    parameters: tuple[tuple[str, str], ...] = ()
+    runtime_flags: tuple[str, ...] = ()
+    repeat: int = 1
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.repeat < 1:
+            raise UsageError(f"cannot run {self.repeat} times; give a repeat of 1 or more")
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise UsageError(f"a timeout is a number of seconds above zero; got {self.timeout}")
