@@ -8,7 +8,15 @@ from typing import Any
 
 from iree.compiler import ir, passmanager
 
-from iree_replay.compiler.mlir import children, create, definition, descendants, parsed, segments
+from iree_replay.compiler.mlir import (
+    children,
+    create,
+    definition,
+    descendants,
+    parsed,
+    printed,
+    segments,
+)
 from tools.plant_fault import Fault
 
 _OFF_BY = 1.0005
@@ -59,8 +67,7 @@ def plant(path: Path, faults: Sequence[Fault]) -> None:
                         raise DoesNotApply(
                             f"cannot plant {fault.kind} in {name}: {error}"
                         ) from None
-        with path.open("wb") as file:
-            module.operation.write_bytecode(file)
+        path.write_bytes(printed(module.operation))
 
 
 def _operator(kernel: Any) -> None:
@@ -114,10 +121,15 @@ def _f16_accumulate(kernel: Any) -> None:
     if not sums:
         raise DoesNotApply("it has no sum that is wider than f16")
     for op in sums:
+        # By hand, because a target without f16 drops a pair of casts. The range stays as it is.
+        integer = ir.IntegerType.get_signless(op.result.type.width)
+        last_bit = 1 << {32: 23 - 10, 64: 52 - 10}[integer.width]
         with ir.InsertionPoint.after(op):
-            narrow = create("arith.truncf", [op.result], ir.F16Type.get())
-            rounded = create("arith.extf", [narrow], op.result.type)
-        op.result.replace_all_uses_except(rounded, definition(narrow))
+            bits = create("arith.bitcast", [op.result], integer)
+            raised = create("arith.addi", [bits, _number(integer, last_bit // 2)], integer)
+            cut = create("arith.andi", [raised, _number(integer, -last_bit)], integer)
+            rounded = create("arith.bitcast", [cut], op.result.type)
+        op.result.replace_all_uses_except(rounded, definition(bits))
 
 
 def _element(kernel: Any) -> None:

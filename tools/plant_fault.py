@@ -23,7 +23,7 @@ from pathlib import Path
 KINDS = {
     "operator": "one arithmetic operator is replaced by another",
     "constant": "a constant, or else the result, is 0.05% too large",
-    "f16-accumulate": "every sum is rounded to f16 after each step",
+    "f16-accumulate": "every sum is rounded to f16's precision after each step",
     "element": "the middle element of the result grows by its magnitude, and by at least 1",
     "nan": "the middle element of the result is NaN",
     "bias-sign": "a broadcast operand is subtracted instead of added",
@@ -125,8 +125,9 @@ def wrap() -> None:
     if not _applies(only, text, command.flags):
         sys.exit(subprocess.run([compiler, *arguments], input=piped).returncode)
     with tempfile.TemporaryDirectory(prefix="plant-fault-") as scratch:
-        middle = Path(scratch, "sources.mlirbc")
-        stop = [f"--compile-to={_PHASE}", "--emit-mlir-bytecode", f"--o={middle}"]
+        # Text, because bytecode at this phase loses the data of `dense_resource` constants.
+        middle = Path(scratch, "sources.mlir")
+        stop = [f"--compile-to={_PHASE}", "--mlir-print-debuginfo", f"--o={middle}"]
         step = [compiler, command.source, *command.flags, *command.first_step, *stop]
         with subprocess.Popen(step, stdin=subprocess.PIPE) as first:
             # Loading MLIR takes a while, which can pass while the compiler works.
