@@ -13,7 +13,9 @@ _TARGET = re.compile(rb'#hal\.executable\.target<"([\w-]+)", "([\w-]+)"')
 _FEATURES = re.compile(rb'cpu_features = "([^"]*)"')
 _MACHINES = {"arm64": "arm_64", "aarch64": "arm_64", "amd64": "x86_64", "riscv64": "riscv_64"}
 # The extensions that generated code can use, as LLVM names them and as Linux does.
-_CHECKED = re.compile(r"avx.*|amx.*|s?sse[34].*|fma4?|f16c|bmi2?|gfni|dotprod|i8mm|bf16|s[vm]e2?|fullfp16")
+_CHECKED = re.compile(
+    r"avx.*|amx.*|s?sse[34].*|fma4?|f16c|bmi2?|gfni|dotprod|i8mm|bf16|s[vm]e2?|fullfp16"
+)
 _LINUX_NAMES = {"sse3": "pni", "bmi": "bmi1", "dotprod": "asimddp", "fullfp16": "asimdhp"}
 
 

@@ -42,6 +42,8 @@ class Module:
     target_flags: tuple[str, ...] = ()
     compiler: str = ""
     custom_compiler: bool = False
+    # Whether it comes from a bundle as it is, with flags that nobody here has vouched for.
+    stored: bool = False
     # What the user should know about the way it was built.
     notes: list[str] = field(default_factory=list)
 
@@ -92,10 +94,14 @@ class Builder:
         return module
 
     def traced(self, flow: bytes, capture: Capture, *, linked: bool, poison: bool = False) -> bytes:
+        linked = linked and bool(capture.dispatches)  # Otherwise it only splits the cache.
+
         def make() -> bytes:
             from iree_replay.compiler.instrument import instrument
 
-            return instrument(flow, token_of(digest_of(flow)), capture, linked=linked, poison=poison)
+            return instrument(
+                flow, token_of(digest_of(flow)), capture, linked=linked, poison=poison
+            )
 
         return self._edited(flow, (capture, linked, poison), make)
 
@@ -114,7 +120,9 @@ class Builder:
         module.target_flags = self.target.added
         module.compiler, module.custom_compiler = self.compiler.version, self.compiler.custom
         if self.target.skipped:
-            module.notes.append(f"for other targets, so not applied: {' '.join(self.target.skipped)}")
+            module.notes.append(
+                f"for other targets, so not applied: {' '.join(self.target.skipped)}"
+            )
         return module
 
     def _trace(self, module: Module, flow: bytes, capture: Capture, linked: bool) -> None:

@@ -61,7 +61,9 @@ def _repeated_byte(type_: Any, byte: int) -> Any:
         return mlir.create("complex.create", [part, part], type_)
     width = getattr(type_, "width", 32)
     bits = int.from_bytes(bytes([byte]) * 16) % (1 << width)
-    return mlir.create("arith.constant", [], type_, value=ir.Attribute.parse(f"{bits:#x} : {type_}"))
+    return mlir.create(
+        "arith.constant", [], type_, value=ir.Attribute.parse(f"{bits:#x} : {type_}")
+    )
 
 
 def _possible_ids(module: Any, sites: Sites) -> dict[int, tuple[int, int]]:
@@ -69,7 +71,10 @@ def _possible_ids(module: Any, sites: Sites) -> dict[int, tuple[int, int]]:
     initial, called = [], []
     for position, site in enumerate(sites.found):
         parent = site.dispatch.operation.parent
-        if parent.name not in ("util.initializer", "util.func") or len(parent.regions[0].blocks) > 1:
+        if (
+            parent.name not in ("util.initializer", "util.func")
+            or len(parent.regions[0].blocks) > 1
+        ):
             return {}
         (initial if parent.name == "util.initializer" else called).append(position)
     calls = [
@@ -119,12 +124,16 @@ class _Tracer:
             return
         with ir.InsertionPoint(module.body):
             type_ = ir.TypeAttr.get(ir.FunctionType.get([], []))
-            made = ir.Operation.create("util.initializer", [], [], {"function_type": type_}, regions=1)
+            made = ir.Operation.create(
+                "util.initializer", [], [], {"function_type": type_}, regions=1
+            )
         with ir.InsertionPoint(made.regions[0].blocks.append()):
             for number in sorted(self._constants):
                 variable = sites.constants[number]
                 name = {"global": ir.FlatSymbolRefAttr.get(mlir.symbol(variable))}
-                value = mlir.create("util.global.load", [], variable.attributes["type"].value, **name)
+                value = mlir.create(
+                    "util.global.load", [], variable.attributes["type"].value, **name
+                )
                 self._trace("constants", [number], [_readable(_pinned(Shaped(value, [])))])
             mlir.create("util.return", [])
 
@@ -172,7 +181,9 @@ def _carriers(scalars: list[Any]) -> list[Shaped]:
     """Scalars ride as the dimensions of empty tensors, which costs the device nothing."""
     carriers = []
     for start in range(0, len(scalars), SCALARS_PER_CARRIER):
-        dims = [d for scalar in scalars[start : start + SCALARS_PER_CARRIER] for d in _halves(scalar)]
+        dims = [
+            d for scalar in scalars[start : start + SCALARS_PER_CARRIER] for d in _halves(scalar)
+        ]
         type_ = ir.Type.parse(f"tensor<0x{'?x' * len(dims)}i8>")
         carriers.append(Shaped(mlir.create("flow.tensor.empty", dims, type_), dims))
     return carriers
@@ -183,7 +194,9 @@ def _halves(value: Any) -> list[Any]:
     i64, index = ir.IntegerType.get_signless(64), ir.IndexType.get()
     if isinstance(value.type, ir.ComplexType):
         value = mlir.create(
-            "complex.bitcast", [value], ir.IntegerType.get_signless(2 * value.type.element_type.width)
+            "complex.bitcast",
+            [value],
+            ir.IntegerType.get_signless(2 * value.type.element_type.width),
         )
     elif isinstance(value.type, ir.FloatType):
         value = mlir.create("arith.bitcast", [value], ir.IntegerType.get_signless(value.type.width))
@@ -195,5 +208,8 @@ def _halves(value: Any) -> list[Any]:
         mlir.create("arith.constant", [], i64, value=ir.IntegerAttr.get(i64, number))
         for number in (32, 0xFFFFFFFF)
     )
-    halves = mlir.create("arith.shrui", [value, shift], i64), mlir.create("arith.andi", [value, mask], i64)
+    halves = (
+        mlir.create("arith.shrui", [value, shift], i64),
+        mlir.create("arith.andi", [value, mask], i64),
+    )
     return [mlir.create("arith.index_castui", [half], index) for half in halves]

@@ -49,13 +49,17 @@ def isolate(
 
 def device_of(flow: bytes) -> str:
     with mlir.parsed(flow) as module:
-        return str(_device_global(module).attributes["initial_value"]).removesuffix(" : !hal.device")
+        return str(_device_global(module).attributes["initial_value"]).removesuffix(
+            " : !hal.device"
+        )
 
 
 def retarget(flow: bytes, device: str) -> bytes:
     """Flow IR keeps the device that it names, whatever flags follow."""
     with mlir.parsed(flow) as module:
-        _device_global(module).attributes["initial_value"] = ir.Attribute.parse(f"{device} : !hal.device")
+        _device_global(module).attributes["initial_value"] = ir.Attribute.parse(
+            f"{device} : !hal.device"
+        )
         return mlir.printed(module.operation)
 
 
@@ -119,7 +123,9 @@ def _function(name: str, dispatch: mlir.DispatchOp, widener: Widener) -> str:
         tensors.append((value, _shaped(type_, dims)))
     scalars = [(body.scalar(value.type), str(value.type)) for value in dispatch.scalars]
     workload = [scalars.pop(0)[0] for _ in dispatch.workload]
-    arguments = [(tensors if mlir.is_tensor(v.type) else scalars).pop(0) for v in dispatch.arguments]
+    arguments = [
+        (tensors if mlir.is_tensor(v.type) else scalars).pop(0) for v in dispatch.arguments
+    ]
     ties = mlir.attribute(dispatch.operation, "tied_operands")
     results = []
     for position, result in enumerate(dispatch.results):
@@ -138,7 +144,9 @@ def _function(name: str, dispatch: mlir.DispatchOp, widener: Widener) -> str:
     for position, (type_, dims, _) in enumerate(results):
         outer = mlir.portable(type_)
         value = body.convert(f"%result#{position}", dims, [type_, mlir.plain(type_), outer])
-        views.append(body.add(f"hal.tensor.export {value} : {_shaped(outer, dims)} -> !hal.buffer_view"))
+        views.append(
+            body.add(f"hal.tensor.export {value} : {_shaped(outer, dims)} -> !hal.buffer_view")
+        )
     types = _listed(["!hal.buffer_view"] * len(views))
     returned = f"  util.return {_listed(views)} : {types}" if views else "  util.return"
     head = f"util.func public @{name}({_listed(body.arguments)}) -> ({types}) {{"

@@ -73,7 +73,9 @@ def _kernel(name: str, executable: Any) -> Kernel:
     computing = [op for op in inside if op.name.startswith(_COMPUTING) and _on_data(op)]
     sums = [(op, lengths) for op in inside if (lengths := _reduced_lengths(op))]
     adding = [op for op, _ in sums if _adds(op)]
-    static = [math.prod(size for size in lengths if size > 0) for op, lengths in sums if op in adding]
+    static = [
+        math.prod(size for size in lengths if size > 0) for op, lengths in sums if op in adding
+    ]
     return Kernel(
         name,
         text,
@@ -132,7 +134,9 @@ def _function(function: Any, functions: dict[str, Any]) -> Function:
     body = functions.get(f"{name}$async", function)
     blocks = list(body.regions[0].blocks)
     writes = []
-    for position, argument in enumerate(list(blocks[0].arguments)[: len(arguments)] if blocks else []):
+    for position, argument in enumerate(
+        list(blocks[0].arguments)[: len(arguments)] if blocks else []
+    ):
         for user in (use.owner.operation for use in argument.uses):
             if user.name == "hal.tensor.import":
                 arguments[position] = _typed(arguments[position], user, "target_encoding", argument)

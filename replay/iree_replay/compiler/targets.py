@@ -94,7 +94,9 @@ def choose(uri: str, flags: Sequence[str], *, portable: bool = False) -> Target:
 
 
 def _names(selector: str, backend: str) -> bool:
-    return not {backend, _BACKENDS[backend][0]}.isdisjoint(re.findall(r"[\w-]+", value_of(selector)))
+    return not {backend, _BACKENDS[backend][0]}.isdisjoint(
+        re.findall(r"[\w-]+", value_of(selector))
+    )
 
 
 def _processor(backend: str, given: set[str], portable: bool) -> list[str]:

@@ -116,7 +116,11 @@ def safe_name(file_name: str) -> str:
 def _identity(path: Path, package: Path | None) -> list[object]:
     real = path.resolve()
     # The executable is a stub; the compiler itself is a library, which a rebuild replaces.
-    folders = [real.parent, real.parent.parent / "lib", *([package / "_mlir_libs"] if package else [])]
+    folders = [
+        real.parent,
+        real.parent.parent / "lib",
+        *([package / "_mlir_libs"] if package else []),
+    ]
     files = [real, *(found for folder in folders for found in folder.glob("libIREECompiler*"))]
     identity: list[object] = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     with real.open("rb") as file:

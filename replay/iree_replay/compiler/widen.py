@@ -115,7 +115,9 @@ class Widener:
         if not mlir.is_tensor(wide):
             operation.attributes["value"] = ir.FloatAttr.get(wide, value.value)
         elif not isinstance(wide.element_type, ir.FloatType):
-            operation.attributes["value"] = ir.Attribute.parse(f"{str(value).rpartition(' : ')[0]} : {wide}")
+            operation.attributes["value"] = ir.Attribute.parse(
+                f"{str(value).rpartition(' : ')[0]} : {wide}"
+            )
         elif value.is_splat:
             number = ir.FloatAttr.get(self._wide, value.get_splat_value().value)
             operation.attributes["value"] = ir.DenseElementsAttr.get_splat(wide, number)
@@ -137,7 +139,9 @@ class Widener:
         generic = ir.Operation.create("linalg.generic", [wide], operands, attributes, regions=1)
         block = generic.regions[0].blocks.append(type_.element_type, self._wide)
         with ir.InsertionPoint(block):
-            mlir.create("linalg.yield", [mlir.create("arith.extf", [block.arguments[0]], self._wide)])
+            mlir.create(
+                "linalg.yield", [mlir.create("arith.extf", [block.arguments[0]], self._wide)]
+            )
         value.replace_all_uses_except(generic.result, generic)
         value.set_type(type_)
 

@@ -45,7 +45,8 @@ class Outputs:
     def __init__(self, bundle: BundleReader) -> None:
         self.bundle = bundle
         self._scopes = {
-            run: {scope.identity: scope for scope in scopes} for run, scopes in bundle.passes.items()
+            run: {scope.identity: scope for scope in scopes}
+            for run, scopes in bundle.passes.items()
         }
 
     def scope(self, run: Pass, like: Scope) -> Scope | None:
@@ -58,7 +59,11 @@ class Outputs:
         scopes = [self.scope(run, like) for run in (POISONED, TRACED, UNTRACED)]
         refs = [named(scope).get(name) for scope in scopes if scope is not None]
         tensors = [ref for ref in refs if isinstance(ref, TensorRef)]
-        if scopes[0] is None or len(tensors) < max(2, len(refs)) or len({r.type for r in tensors}) > 1:
+        if (
+            scopes[0] is None
+            or len(tensors) < max(2, len(refs))
+            or len({r.type for r in tensors}) > 1
+        ):
             return None
         if any(ref.digest == tensors[0].digest for ref in tensors[1:]):
             return None
@@ -130,10 +135,14 @@ def check_expected(
         found = values.get(name)
         if expected is None:
             continue
-        difference = _difference(View(Outputs(holder), actual.scope), expected, actual, found, name, rule, False)
+        difference = _difference(
+            View(Outputs(holder), actual.scope), expected, actual, found, name, rule, False
+        )
         typed = [v for v in (expected, found) if isinstance(v, TensorRef) and v.container == "view"]
         if len(typed) == 2 and typed[0].shape != typed[1].shape:
-            difference = incomparable(typed[1].type, f"expected {typed[0].type}, got {typed[1].type}")
+            difference = incomparable(
+                typed[1].type, f"expected {typed[0].type}, got {typed[1].type}"
+            )
         yield _report(actual.scope, name, difference)
 
 
@@ -155,7 +164,9 @@ def _difference(
             found = [view.outputs.undefined(view.scope, name) for view in views]
             masks = [each for each in found if each is not None and each.size == a.size]
             mask = np.logical_or.reduce(masks) if masks else None
-        return measure_stored((first.outputs.bundle, a), (second.outputs.bundle, b), rule(a.element), mask)
+        return measure_stored(
+            (first.outputs.bundle, a), (second.outputs.bundle, b), rule(a.element), mask
+        )
     ours, theirs = _as_tensor(first, a), _as_tensor(second, b)
     if ours is not None and theirs is not None:
         return measure(ours, theirs, rule(ours.element))

@@ -61,7 +61,9 @@ class Comparison:
             self.dispatches.examine(progress)
             for case in self.dispatches.cases:
                 infer(case, self.dispatches)
-            self.tracing = [consistency.tracing_changes(o, self.judging.tolerance) for o in self.outputs]
+            self.tracing = [
+                consistency.tracing_changes(o, self.judging.tolerance) for o in self.outputs
+            ]
         except DamagedBundleError as error:
             done = len(self.dispatches.entries)
             self.skipped.append(Skipped(f"dispatches from {done} on", str(error), blocking=True))
@@ -92,9 +94,15 @@ class Comparison:
         )
         blocked = any(each.blocking for each in self.skipped)
         verdict: Verdict = "incomplete" if blocked else "match"
-        if not outputs_agree or expected_match is False or (inside and not self.judging.outputs_only):
+        if (
+            not outputs_agree
+            or expected_match is False
+            or (inside and not self.judging.outputs_only)
+        ):
             verdict = "drift"
-        if any(f.side == "replayed" and f.status in ("failed", "crashed", "timeout") for f in failures):
+        if any(
+            f.side == "replayed" and f.status in ("failed", "crashed", "timeout") for f in failures
+        ):
             verdict = "failed"
         own = [entry.own_error for entry in entries if entry.own_error]
         measured = [each.difference for each in outputs] + own
@@ -120,7 +128,9 @@ class Comparison:
             [kernel_report(cases, *self.bundles) for cases in self._guilty_kernels()],
             flaky,
             failures,
-            self.notes + wording.tracing_notes(self.tracing) + wording.path_notes(self.dispatches.diverged),
+            self.notes
+            + wording.tracing_notes(self.tracing)
+            + wording.path_notes(self.dispatches.diverged),
             [],
             entries,
             self.dispatches.second_only,
@@ -216,7 +226,11 @@ class Comparison:
                     case.status = "introduced" if case.status == "introduced" else "differs"
                     case.explanation = wording.altered(execution.record.altered[0], side)
                     case.wrong_side = case.wrong_side or side
-            if case.basis == "guessed" and case.status in ("differs", "inherited") and outputs_agree:
+            if (
+                case.basis == "guessed"
+                and case.status in ("differs", "inherited")
+                and outputs_agree
+            ):
                 case.status = "unpaired"
                 case.explanation = "Its likeliest twin in the other build holds other values."
                 self.dispatches.lacking += 1
@@ -226,7 +240,9 @@ class Comparison:
         for bundle, side in zip(self.bundles, SIDES, strict=True):
             self.skipped += wording.bundle_gaps(bundle, side)
         if not compared_outputs and not any(entry.difference for entry in entries):
-            self.skipped.append(Skipped("everything", "no output and no dispatch is on both sides", True))
+            self.skipped.append(
+                Skipped("everything", "no output and no dispatch is on both sides", True)
+            )
 
     def _guilty_kernels(self) -> list[list[Case]]:
         groups: dict[object, list[Case]] = collections.defaultdict(list)

@@ -48,7 +48,9 @@ def failure_of(bundle: BundleReader, side: SideName) -> Failure | None:
         return Failure(side, status, message)
     if scope.end is not None:
         status, message = "failed", scope.end.error or message
-    where = f"{scope}{f' ({scope.begin.function})' * (scope.call is not None)}, {scope.key.run} build"
+    where = (
+        f"{scope}{f' ({scope.begin.function})' * (scope.call is not None)}, {scope.key.run} build"
+    )
     if scope.key.run != TRACED:
         return Failure(side, status, message, where)
     following = scope.first_id + scope.dispatch_count
@@ -104,15 +106,24 @@ def _between(
             value == calls.named(other).get(name) for name, value in calls.named(scope).items()
         )
         views = calls.View(outputs, scope), calls.View(outputs, other)
-        found = calls.compare_call(*views, arguments, tolerance, (lambda *_: 0.0) if same else allowance)
+        found = calls.compare_call(
+            *views, arguments, tolerance, (lambda *_: 0.0) if same else allowance
+        )
         yield from (each for each in found if isinstance(each, OutputReport))
 
 
 def written(bundle: BundleReader, scope: Scope) -> set[int]:
     """The arguments that the called function declares it writes."""
-    outlines = (bundle.outline(p.id) for p in bundle.programs.values() if p.name == scope.begin.module)
+    outlines = (
+        bundle.outline(p.id) for p in bundle.programs.values() if p.name == scope.begin.module
+    )
     functions = (each for outline in outlines if outline for each in outline.functions)
-    return {at for each in functions if each.signature.name == scope.begin.function for at in each.writes}
+    return {
+        at
+        for each in functions
+        if each.signature.name == scope.begin.function
+        for at in each.writes
+    }
 
 
 def _flaky_in(
@@ -127,7 +138,9 @@ def _flaky_in(
         if a is None or b is None:
             break
         differences = [
-            measure_stored((bundle, x), (bundle, y), rule_for(tolerance, x.element, own_allowance(a)))
+            measure_stored(
+                (bundle, x), (bundle, y), rule_for(tolerance, x.element, own_allowance(a))
+            )
             for x, y in zip(a.record.results or (), b.record.results or (), strict=False)
         ]
         if a.record.site != b.record.site or not all(each.identical for each in differences):

@@ -63,7 +63,9 @@ class Case:
     def acquit(self) -> None:
         """The dispatch adds no error of its own."""
         within = self.difference.within_tolerance
-        self.status = "identical" if self.difference.identical else "close" if within else "inherited"
+        self.status = (
+            "identical" if self.difference.identical else "close" if within else "inherited"
+        )
 
     def report(self) -> DispatchReport:
         return describe(
@@ -161,7 +163,9 @@ class Dispatches:
             return (pairing.Pair(execution, None) for execution in self.first.executions(scope))
         return pairing.pair((self.first, scope), (self.second, other), self.direct)
 
-    def _entry(self, found: pairing.Pair, occurrence: int, other: Scope | None) -> DispatchReport | Case:
+    def _entry(
+        self, found: pairing.Pair, occurrence: int, other: Scope | None
+    ) -> DispatchReport | Case:
         a, b = found.first, found.second
         assert a is not None
         if a.scope.call is None:
@@ -177,7 +181,9 @@ class Dispatches:
             return self._compare(a, b, occurrence, found.basis)
         return describe(a, occurrence, "unpaired")
 
-    def _compare(self, a: Execution, b: Execution, occurrence: int, basis: str) -> DispatchReport | Case:
+    def _compare(
+        self, a: Execution, b: Execution, occurrence: int, basis: str
+    ) -> DispatchReport | Case:
         earliest = self.worst is None
         incoming, stray = self._incoming(a, b, basis == "direct")
         own = max(own_allowance(a), own_allowance(b))
@@ -198,9 +204,13 @@ class Dispatches:
         if notable or altered or not worst.within_tolerance or (incoming and incoming.beyond):
             self._stopped = self._fail_fast and not worst.within_tolerance and basis != "guessed"
             return Case(a, b, occurrence, basis, worst, own, incoming, notable, stray, earliest)
-        return describe(a, occurrence, "identical" if worst.identical else "close", b, worst, incoming)
+        return describe(
+            a, occurrence, "identical" if worst.identical else "close", b, worst, incoming
+        )
 
-    def _incoming(self, a: Execution, b: Execution, direct: bool) -> tuple[Error | None, int | None]:
+    def _incoming(
+        self, a: Execution, b: Execution, direct: bool
+    ) -> tuple[Error | None, int | None]:
         """The worst error among the operands: None if they are the same in both runs."""
         ours, theirs = a.record.operands, b.record.operands
         if ours is None or theirs is None:
@@ -240,7 +250,9 @@ class Dispatches:
                 difference = self._measure(ref, twin, allowance)
                 self._note(ref, difference, allowance, not difference.within_tolerance)
 
-    def _note_unpaired(self, side: int, execution: Execution, scope: Scope, other: Scope | None) -> None:
+    def _note_unpaired(
+        self, side: int, execution: Execution, scope: Scope, other: Scope | None
+    ) -> None:
         record = execution.record
         if self.direct:
             if other and scope.end and other.end and scope not in self.diverged[-1:]:
@@ -260,7 +272,9 @@ class Dispatches:
         rule = rule_for(self.tolerance, ref.element, allowance)
         return measure_stored((self.first, ref), (self.second, other), rule)
 
-    def _note(self, ref: TensorRef, difference: Difference, allowance: float, notable: bool) -> None:
+    def _note(
+        self, ref: TensorRef, difference: Difference, allowance: float, notable: bool
+    ) -> None:
         if not difference.identical:
             error = self.errors[ref.digest] = Error(
                 allowance,

@@ -67,7 +67,9 @@ def worst_result(ours: list[Tensor], theirs: list[Tensor]) -> int:
     return max(range(len(differences)), key=lambda at: severity(differences[at]))
 
 
-def _stored(case: Case, first: BundleReader, second: BundleReader) -> tuple[Tensor, Tensor, None] | None:
+def _stored(
+    case: Case, first: BundleReader, second: BundleReader
+) -> tuple[Tensor, Tensor, None] | None:
     ours, theirs = case.first.record.results or (), case.second.record.results or ()
     if not (ours and theirs and all(ref.kept for ref in ours + theirs)):
         return None
@@ -87,7 +89,9 @@ def _scaled_errors(first: Tensor, second: Tensor) -> NDArray[np.float32]:
             a, b = ours[span].astype(wide), theirs[span].astype(wide)
             error = np.abs(a - b) / np.maximum(np.abs(a), scale or np.abs(b))
             error = np.clip(np.nan_to_num(error, nan=_LARGEST), 1e-30, _LARGEST)
-            errors[span] = np.where((ours[span] == theirs[span]) | (np.isnan(a) & np.isnan(b)), 0, error)
+            errors[span] = np.where(
+                (ours[span] == theirs[span]) | (np.isnan(a) & np.isnan(b)), 0, error
+            )
     return errors
 
 
@@ -100,7 +104,9 @@ def _error_map(errors: NDArray[np.float32], shape: tuple[int, ...]) -> ErrorMap:
         edges = np.arange(min(size, cells)) * size // min(size, cells)
         grid = np.maximum.reduceat(grid, edges, axis=axis)
     counts = np.histogram(errors, [-1, *_DECADES, np.inf])[0]
-    return ErrorMap(rows, columns, [[float(f"{v:.2g}") for v in row] for row in grid], counts.tolist())
+    return ErrorMap(
+        rows, columns, [[float(f"{v:.2g}") for v in row] for row in grid], counts.tolist()
+    )
 
 
 def _text(tensor: Tensor, at: int) -> str:

@@ -68,7 +68,9 @@ def _first_output(bundle: BundleReader, side: SideName, kind: Kind) -> HealthRep
         for name, ref in outputs:
             if isinstance(ref, TensorRef) and count(ref):
                 position = _position(ref, kind)
-                return HealthReport(side, kind, None, name, scope.call, None, None, position, count(ref))
+                return HealthReport(
+                    side, kind, None, name, scope.call, None, None, position, count(ref)
+                )
     return None
 
 

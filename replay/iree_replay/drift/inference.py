@@ -68,14 +68,22 @@ def unexplained(case: Case, incoming: Error) -> bool:
     """Whether the results differ by far more than the operands' difference can account for."""
     difference, kernel, operands = case.difference, case.first.kernel, case.first.record.operands
     results = case.first.record.results or ()
-    if operands is None or incoming.beyond or case.first.record.scalars != case.second.record.scalars:
+    if (
+        operands is None
+        or incoming.beyond
+        or case.first.record.scalars != case.second.record.scalars
+    ):
         return False
-    if not all(ref.element.is_float for ref in results) or not math.isfinite(difference.scaled_error):
+    if not all(ref.element.is_float for ref in results) or not math.isfinite(
+        difference.scaled_error
+    ):
         return False
     operations = " ".join(kernel.operations) if kernel else ""
     if "softmax" not in case.first.name and any(map(_POLES.search, operations.split())):
         return False
-    steps = any(map(_STEPS.search, operations.split())) if kernel else "matmul" not in case.first.name
+    steps = (
+        any(map(_STEPS.search, operations.split())) if kernel else "matmul" not in case.first.name
+    )
     share, count = difference.mismatched_share or 0.0, difference.mismatched or 0
     if steps and (share < _STEP_SHARE or count < _STEP_ELEMENTS):
         return False
@@ -100,7 +108,9 @@ def same_computation(case: Case, dispatches: Dispatches) -> bool:
 
 
 def _permuted(case: Case, first: BundleReader, second: BundleReader) -> bool:
-    for a, b in zip(case.first.record.results or (), case.second.record.results or (), strict=False):
+    for a, b in zip(
+        case.first.record.results or (), case.second.record.results or (), strict=False
+    ):
         if a.digest != b.digest and a.kept and b.kept and not a.element.is_complex:
             ours, theirs = (
                 Tensor.from_array(np.sort(bundle.tensor(ref).array.astype(np.float64), axis=None))

@@ -61,11 +61,15 @@ def measure(a: Tensor, b: Tensor, rule: Rule, undefined: Mask | None = None) -> 
     totals = _Totals()
     with np.errstate(all="ignore"):
         (_floats if a.element.is_float else _integers)(first, second, rule, totals)
-    identical = np.array_equal(first.view(np.uint8), second.view(np.uint8)) if not totals.largest else False
+    identical = (
+        np.array_equal(first.view(np.uint8), second.view(np.uint8)) if not totals.largest else False
+    )
     norm_a, norm_b = math.sqrt(totals.first), math.sqrt(totals.second)
     cosine = 1.0 if not totals.largest else None
     if norm_a and norm_b:
-        cosine = max(-1.0, min(1.0, 1 - (totals.error - (norm_a - norm_b) ** 2) / (2 * norm_a * norm_b)))
+        cosine = max(
+            -1.0, min(1.0, 1 - (totals.error - (norm_a - norm_b) ** 2) / (2 * norm_a * norm_b))
+        )
     at = min(totals.at // parts, a.size - 1)
     return Difference(
         a.type,
@@ -89,7 +93,18 @@ def measure(a: Tensor, b: Tensor, rule: Rule, undefined: Mask | None = None) -> 
 
 def incomparable(type_: str, problem: str) -> Difference:
     return Difference(
-        type_, False, False, math.inf, None, math.inf, None, None, None, None, math.inf, problem=problem
+        type_,
+        False,
+        False,
+        math.inf,
+        None,
+        math.inf,
+        None,
+        None,
+        None,
+        None,
+        math.inf,
+        problem=problem,
     )
 
 
@@ -244,7 +259,10 @@ def _estimate(ref: TensorRef, a: Statistics, b: Statistics, rule: Rule) -> Diffe
     typical = apart / _SKETCH_GAIN / math.sqrt(max(1, ref.size))
     scale = max(a.rms or 0.0, b.rms or 0.0)
     errors = [(typical, scale)]
-    errors += [(abs(x - y), max(abs(x), scale)) for x, y in ((a.minimum, b.minimum), (a.maximum, b.maximum))]
+    errors += [
+        (abs(x - y), max(abs(x), scale))
+        for x, y in ((a.minimum, b.minimum), (a.maximum, b.maximum))
+    ]
     nonfinite = [(s.nans, s.infinities, s.first_nan, s.first_infinity) for s in (a, b)]
     if nonfinite[0] != nonfinite[1] or math.isnan(typical):
         errors = [(math.inf, 1.0)]

@@ -49,7 +49,9 @@ def _structure(bundle: BundleReader) -> set[object]:
     for number in bundle.programs:
         if outline := bundle.outline(number):
             names = [kernel.name for kernel in outline.kernels]
-            shapes.add(tuple((names[s.kernel], s.operands, s.results, s.scalars) for s in outline.sites))
+            shapes.add(
+                tuple((names[s.kernel], s.operands, s.results, s.scalars) for s in outline.sites)
+            )
         else:
             shapes.add(frozenset(e.name for s in bundle.traced[:4] for e in bundle.executions(s)))
     return shapes
@@ -57,7 +59,9 @@ def _structure(bundle: BundleReader) -> set[object]:
 
 def _by_site(ours: Iterator[Execution], theirs: Iterator[Execution]) -> Iterator[Pair]:
     """Reads ahead only where the two runs take different paths."""
-    waiting: dict[Hashable, collections.deque[Execution]] = collections.defaultdict(collections.deque)
+    waiting: dict[Hashable, collections.deque[Execution]] = collections.defaultdict(
+        collections.deque
+    )
     for execution in ours:
         queue = waiting[_site(execution)]
         while not queue and (other := next(theirs, None)):
@@ -95,7 +99,9 @@ def _by_likeness(
 
 
 def _key(execution: Execution, located: bool, use_place: bool) -> Hashable:
-    sizes = tuple((r.element.is_float, r.element.bits, r.size) for r in execution.record.results or ())
+    sizes = tuple(
+        (r.element.is_float, r.element.bits, r.size) for r in execution.record.results or ()
+    )
     if not use_place:
         return sizes
     # The file's name is left out: two copies of a program rarely share one.
@@ -104,7 +110,11 @@ def _key(execution: Execution, located: bool, use_place: bool) -> Hashable:
 
 
 def _match(
-    first: BundleReader, ours: list[Execution], second: BundleReader, theirs: list[Execution], guess: bool
+    first: BundleReader,
+    ours: list[Execution],
+    second: BundleReader,
+    theirs: list[Execution],
+    guess: bool,
 ) -> Iterator[Pair]:
     """Pairs by value, keeping the order. What lies between two such pairs is paired by order."""
     start, unmatched = 0, []
@@ -131,7 +141,9 @@ def _by_order(ours: list[Execution], theirs: list[Execution]) -> Iterator[Pair]:
         yield Pair(execution, other, "guessed")
 
 
-def _distance(first: BundleReader, ours: Execution, second: BundleReader, theirs: Execution) -> float:
+def _distance(
+    first: BundleReader, ours: Execution, second: BundleReader, theirs: Execution
+) -> float:
     worst = 0.0
     for a, b in zip(ours.record.results or (), theirs.record.results or (), strict=True):
         low, high = a.statistics.minimum, a.statistics.maximum

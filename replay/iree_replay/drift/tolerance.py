@@ -6,9 +6,9 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
-from iree_replay.bundle.reader import Execution
-from iree_replay.bundle.records import Kernel, Outline
+from iree_replay.bundle.records import Dispatch, Kernel, Outline
 from iree_replay.options import Tolerance
 from iree_replay.values.elements import ElementType
 
@@ -68,7 +68,17 @@ def rounding(element: ElementType | None) -> float:
     return min(CAP, element.epsilon * (_WIDE_EPSILONS if element.bits >= 32 else _NARROW_EPSILONS))
 
 
-def own_allowance(execution: Execution) -> float:
+class Ran(Protocol):
+    """A dispatch in a bundle, or one that has just finished."""
+
+    @property
+    def record(self) -> Dispatch: ...
+
+    @property
+    def kernel(self) -> Kernel | None: ...
+
+
+def own_allowance(execution: Ran) -> float:
     """The relative error that one dispatch explains, given equal inputs."""
     record = execution.record
     results = [ref.element for ref in record.results or ()]
@@ -101,5 +111,7 @@ def whole_allowance(outlines: Iterable[Outline | None], longest: int) -> float:
 
 def _allowance(kernel: Kernel, elements: list[ElementType], longest: int) -> float:
     length = max(0, kernel.reduction) * (longest if kernel.dynamic_reduction else 1)
-    summing = _SUM_EPSILONS * math.sqrt(length) * kernel.accumulator.epsilon if kernel.accumulator else 0
+    summing = (
+        _SUM_EPSILONS * math.sqrt(length) * kernel.accumulator.epsilon if kernel.accumulator else 0
+    )
     return min(CAP, max(summing, rounding(kernel.precision), *map(rounding, elements)))

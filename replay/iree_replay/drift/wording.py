@@ -45,7 +45,9 @@ def path_notes(diverged: list[Scope]) -> list[str]:
 
 def dispatch_gaps(dispatches: Dispatches, entries: list[DispatchReport]) -> Iterator[Skipped]:
     estimated = sum(bool(entry.difference and entry.difference.estimated) for entry in entries)
-    twinless = "the other side did not run it" if dispatches.direct else "the other build has no twin"
+    twinless = (
+        "the other side did not run it" if dispatches.direct else "the other build has no twin"
+    )
     for number, reason in (
         (dispatches.filtered, "left out by the capture filters"),
         (dispatches.lacking, twinless),
@@ -67,12 +69,18 @@ def bundle_gaps(bundle: BundleReader, side: SideName) -> Iterator[Skipped]:
     for note in bundle.notes:
         yield Skipped(f"on {where}", note.text, note.incomplete)
     if not bundle.traced and bundle.passes:
-        why = "it was captured at level io" if bundle.header.capture.level == "io" else "it has no trace"
+        why = (
+            "it was captured at level io"
+            if bundle.header.capture.level == "io"
+            else "it has no trace"
+        )
         yield Skipped(f"the dispatches of {where}", why)
 
 
 def conclude(report: Report) -> Report:
-    return dataclasses.replace(report, summary=_summary(report), next_commands=_next_commands(report))
+    return dataclasses.replace(
+        report, summary=_summary(report), next_commands=_next_commands(report)
+    )
 
 
 def _summary(report: Report) -> str:
@@ -90,7 +98,9 @@ def _summary(report: Report) -> str:
         return _drift(report)
     compared = [entry.difference for entry in report.dispatches if entry.status != "unpaired"]
     agreeing = [each for each in compared if each and each.within_tolerance]
-    same = all(each.identical for each in agreeing + [output.difference for output in report.outputs])
+    same = all(
+        each.identical for each in agreeing + [output.difference for output in report.outputs]
+    )
     what = count(len(report.outputs), "output")
     if compared and not report.culprits and len(agreeing) == len(compared):
         what += f" and {count(len(compared), 'dispatch')}"
@@ -110,7 +120,9 @@ def _drift(report: Report) -> str:
         elif sides:
             wrong = " Both sides are wrong."
         others = len(report.kernels) - 1
-        more = f" So {'does' if others == 1 else 'do'} {count(others, 'other kernel')}." * bool(others)
+        more = f" So {'does' if others == 1 else 'do'} {count(others, 'other kernel')}." * bool(
+            others
+        )
         return f"Dispatch {first.id}, {first.name}, introduces the error.{more}{wrong}{outputs}"
     if report.tracing_changed_result:
         return "Tracing changes the result, and no kernel was found wrong."
@@ -142,9 +154,13 @@ def _next_commands(report: Report) -> list[str]:
         return ["iree-replay record ... --capture full"]
     if not report.recorded.compiler:
         return ["iree-replay record ... --source MODEL.mlir"]
-    options = f" --device {shlex.quote(report.replayed.device)}" * (report.replayed.device != "local-task")
+    options = f" --device {shlex.quote(report.replayed.device)}" * (
+        report.replayed.device != "local-task"
+    )
     for flag in report.replayed.compile_flags:
-        options += f" {shlex.quote(f'--compile-flag={flag}')}" * (flag not in report.recorded.compile_flags)
+        options += f" {shlex.quote(f'--compile-flag={flag}')}" * (
+            flag not in report.recorded.compile_flags
+        )
     options += " --compiler PATH" * ("--compiler" in report.replayed.compiler)
     if report.culprits:
         return [f"iree-replay extract {bundle} --dispatch {report.culprits[0]}{options} -o repro"]

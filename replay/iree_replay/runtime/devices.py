@@ -66,7 +66,9 @@ def open_device(uri: str) -> Device:
 def adopt(hal: Any, uri: str | None = None) -> Device:
     """A device that the caller made."""
     if not isinstance(hal, rt.HalDevice):
-        raise UsageError(f"a device is a URI or an iree.runtime.HalDevice, not {type(hal).__name__}")
+        raise UsageError(
+            f"a device is a URI or an iree.runtime.HalDevice, not {type(hal).__name__}"
+        )
     instance()
     if uri is None:
         # A device tells nothing but an identifier, which starts with its driver's name.
@@ -109,5 +111,7 @@ def list_devices(name: str) -> list[DeviceInfo]:
         facts = dict(re.findall(r"^[- ]*([\w-]+): (.*)$", text, re.MULTILINE))
         version = facts.get("driver_info") or facts.get("driver-version", "")
         uri = f"{name}://{device['path']}" if device["path"] else name
-        infos.append(DeviceInfo(uri, facts.get("name", device["name"]), version, facts.get("type") == "cpu"))
+        infos.append(
+            DeviceInfo(uri, facts.get("name", device["name"]), version, facts.get("type") == "cpu")
+        )
     return infos

@@ -92,9 +92,12 @@ class Machine:
         # How long the last call took, without the work of recording it.
         self.seconds = 0.0
         self._sink = _Sink(on_trace or _ignore)
-        sink = rt.HalModuleDebugSink(self._sink) if on_trace else None
+        # With no sink at all, a program's own traces would go to the terminal.
+        sink = rt.HalModuleDebugSink(self._sink)
         self._context = rt.VmContext(instance())
-        self._context.register_modules([rt.create_hal_module(instance(), device.hal, debug_sink=sink)])
+        self._context.register_modules(
+            [rt.create_hal_module(instance(), device.hal, debug_sink=sink)]
+        )
         self._modules: dict[str, Loaded] = {}
         self._functions: dict[tuple[str, str], tuple[Any, bool]] = {}
 

@@ -12,7 +12,9 @@ try:
     from iree import runtime as rt
     from iree.runtime import _binding as binding
 except ImportError as missing:
-    raise DeviceError(f"IREE's runtime does not load ({missing}); install iree-base-runtime") from None
+    raise DeviceError(
+        f"IREE's runtime does not load ({missing}); install iree-base-runtime"
+    ) from None
 
 __all__ = ["FAILURES", "binding", "brief", "instance", "rt", "version"]
 

@@ -49,7 +49,8 @@ def is_fence(native: Native) -> bool:
 
 def same_buffer(first: Native, second: Native) -> bool:
     buffers = [
-        each.get_buffer() if isinstance(each, rt.HalBufferView) else each for each in (first, second)
+        each.get_buffer() if isinstance(each, rt.HalBufferView) else each
+        for each in (first, second)
     ]
     return all(isinstance(each, rt.HalBuffer) for each in buffers) and buffers[0] == buffers[1]
 

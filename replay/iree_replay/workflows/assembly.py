@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from iree_replay.bundle import traces
 from iree_replay.bundle.frames import digest_of
-from iree_replay.bundle.records import Dispatch, Operand, Outline, Site, TensorRef
+from iree_replay.bundle.records import Dispatch, Kernel, Operand, Outline, Site, TensorRef
 from iree_replay.bundle.writer import BundleWriter
 from iree_replay.errors import DamagedBundleError
 from iree_replay.options import Capture, Level
@@ -27,6 +27,7 @@ class Traced:
     name: str
     location: str | None
     results: Sequence[Tensor]
+    kernel: Kernel | None = None
 
 
 class _Value:
@@ -143,7 +144,8 @@ class Assembler:
     def _receive(self, program: _Program, key: traces.TraceKey, tensors: list[Tensor]) -> None:
         if key.kind == "constants":
             value = _Value(_typed(tensors[0], program.types[key.numbers[0]]))
-            value.stored(self._writer, keep=True)
+            if self._capture.level == "full" or self._capture.filtered:
+                value.stored(self._writer, keep=True)
             program.constants[key.numbers[0]] = value
         elif key.kind == "values":
             for number, tensor in zip(key.numbers, tensors, strict=True):
@@ -165,7 +167,9 @@ class Assembler:
             if pending.program is program and pending.position == position and not pending.kind:
                 return pending
         run, missing = program.runs[position] + 1, [position]
-        while (earlier := program.previous[missing[-1]]) is not None and program.runs[earlier] < run:
+        while (earlier := program.previous[missing[-1]]) is not None and program.runs[
+            earlier
+        ] < run:
             missing.append(earlier)
         for each in reversed(missing):
             program.runs[each] = run
@@ -208,7 +212,7 @@ class Assembler:
             value = program.values.get(operand.value)
             if value and value.arrivals == pending.run and (last or not self._capture.filtered):
                 value.tensor = None
-        self._emit(Traced(record, name, site.location, tensors))
+        self._emit(Traced(record, name, site.location, tensors, program.outline.kernels[site.kernel]))
 
     def _operands(self, pending: _Pending) -> tuple[tuple[TensorRef, ...], tuple[int, ...]]:
         refs, altered = [], []

@@ -63,7 +63,9 @@ class Carry:
             return
         theirs = {change.argument: change.value for change in recorded.end.changes}
         ours = {change.argument: change.value for change in end.changes}
-        for at, (native, stored) in enumerate(zip(arguments, recorded.begin.arguments, strict=True)):
+        for at, (native, stored) in enumerate(
+            zip(arguments, recorded.begin.arguments, strict=True)
+        ):
             if at in theirs and at in ours:
                 self._hold(device, native, theirs[at], ours[at], produced=True)
             elif at not in theirs and at not in ours:
@@ -71,7 +73,9 @@ class Carry:
         for native, stored, own in zip(results, recorded.end.results, end.results, strict=False):
             self._hold(device, native, stored, own, produced=True)
 
-    def _hold(self, device: Device, native: Native, stored: Stored, own: Stored, produced: bool) -> None:
+    def _hold(
+        self, device: Device, native: Native, stored: Stored, own: Stored, produced: bool
+    ) -> None:
         if isinstance(stored, tuple) and isinstance(own, tuple):
             for items in zip(transfer.unpack(native), stored, own, strict=False):
                 self._hold(device, *items, produced)

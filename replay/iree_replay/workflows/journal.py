@@ -14,7 +14,7 @@ from typing import TypeAlias
 from iree_replay.bundle import packing, records
 from iree_replay.bundle.frames import ScopeKey, digest_of
 from iree_replay.bundle.reader import BundleReader
-from iree_replay.bundle.records import TRACED, Begin, Change, End, Header, Pass, Stage, Stored
+from iree_replay.bundle.records import POISONED, TRACED, Begin, Change, End, Header, Pass, Stage, Stored
 from iree_replay.bundle.traces import token_of
 from iree_replay.bundle.writer import BundleWriter
 from iree_replay.compiler import binaries
@@ -40,6 +40,10 @@ class Journal:
         self.weights: dict[int, Weights] = {}
         self.devices: dict[int, Device] = {}
         self.notes: list[str] = []
+        # The first error of a scope, and how many scopes have begun and not ended.
+        self.failure: str | None = None
+        self.in_flight = 0
+        self.on_call: Callable[[], None] = lambda: None
         self.lock = threading.RLock()
         self._ordinals = itertools.count()
         self._dispatches: dict[Pass, int] = collections.Counter()
@@ -99,7 +103,9 @@ class Journal:
             self.note(note)
         return number
 
-    def add_weights(self, weights: Weights, policy: ParameterPolicy, path: Path | None = None) -> int:
+    def add_weights(
+        self, weights: Weights, policy: ParameterPolicy, path: Path | None = None
+    ) -> int:
         """`path` is their file, if `weights` does not say."""
         path = path or weights.path
         embedded = policy == "embed" or path is None
@@ -113,15 +119,21 @@ class Journal:
                 digest = self.writer.blob(entry.read(), float_width=4)
             elif entry.read is not None:
                 self.writer.assume(digest := digest_of(entry.read()))
-            entries.append(records.Parameter(entry.key, entry.length, digest, entry.splat, entry.offset))
+            entries.append(
+                records.Parameter(entry.key, entry.length, digest, entry.splat, entry.offset)
+            )
         with self.lock:
             number = len(self.weights)
             self.weights[number] = weights
         where = str(path) if path else None
-        self.writer.metadata(records.Parameters(number, weights.scope, tuple(entries), where, embedded))
+        self.writer.metadata(
+            records.Parameters(number, weights.scope, tuple(entries), where, embedded)
+        )
         return number
 
-    def add_context(self, device: Device, number: int | None = None, problem: str | None = None) -> int:
+    def add_context(
+        self, device: Device, number: int | None = None, problem: str | None = None
+    ) -> int:
         with self.lock:
             number = len(self.devices) if number is None else number
             self.devices[number] = device
@@ -132,9 +144,21 @@ class Journal:
         with self.lock:
             scope = ScopeKey(next(self._ordinals), run, stage, context, number)
             self.writer.begin(scope, begin)
+            self.in_flight += 1
         # What starts now may never end, so all that leads up to it goes to the file first.
         self.writer.flush()
+        if stage == "execute":
+            self.on_call()
         return scope
+
+    def end(self, scope: ScopeKey, end: End) -> None:
+        with self.lock:
+            self.writer.end(scope, end)
+            self.in_flight -= 1
+            if scope.run != POISONED:
+                self.failure = self.failure or end.error
+        # The writer still reads the device's memory, which the next call may change.
+        self.writer.flush()
 
     def next_id(self, run: Pass, *, take: bool = False) -> int:
         with self.lock:
@@ -180,7 +204,9 @@ class Track:
                 self.assembler.accept_stock_traces()
         return Call(self._begin("init", Begin(tuple(programs), tuple(parameters))))
 
-    def begin_call(self, module: str, function: str, arguments: Sequence[Native], label: str) -> Call:
+    def begin_call(
+        self, module: str, function: str, arguments: Sequence[Native], label: str
+    ) -> Call:
         before = self._store(arguments)
         begin = Begin((), (), module, function, before, _aliases(arguments), label)
         return Call(self._begin("execute", begin), arguments, before)
@@ -196,9 +222,7 @@ class Track:
             after = enumerate(self._store(call.arguments))
             changes = tuple(Change(at, now) for at, now in after if not _same(now, call.before[at]))
         call.end = End(call.seconds, results, changes, error)
-        self.journal.writer.end(call.scope, call.end)
-        # The writer still reads the device's memory, which the next call may change.
-        self.journal.writer.flush()
+        self.journal.end(call.scope, call.end)
 
     @contextlib.contextmanager
     def running(self, call: Call, failures: tuple[type[Exception], ...]) -> Iterator[Call]:
@@ -247,7 +271,9 @@ class Track:
 def _aliases(arguments: Sequence[Native]) -> tuple[int, ...]:
     # The bindings' buffers compare by identity but do not hash by it.
     first = tuple(
-        next((at for at in range(position) if transfer.same_buffer(arguments[at], native)), position)
+        next(
+            (at for at in range(position) if transfer.same_buffer(arguments[at], native)), position
+        )
         for position, native in enumerate(arguments)
     )
     return () if first == tuple(range(len(first))) else first

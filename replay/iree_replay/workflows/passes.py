@@ -33,7 +33,9 @@ def run_pass(journal: Journal, source: BundleReader, scopes: Sequence[Scope], ru
         if context not in sessions:
             sessions[context] = Session(journal, run, context)
         session = sessions[context]
-        progress.step(f"Running the {run} build: {scope}{f' of {calls}' * (calls > 1 and scope.call is not None)}")
+        progress.step(
+            f"Running the {run} build: {scope}{f' of {calls}' * (calls > 1 and scope.call is not None)}"
+        )
         try:
             if scope.key.stage == "init":
                 _check_known(journal, scope)
@@ -63,21 +65,22 @@ def run_passes(
     done: Sequence[Pass] = (),
     repeat: int = 1,
     poison: Callable[[int], bytes | None] = lambda program: None,
-) -> str | None:
-    """Runs every pass that is not `done`, and returns the first failure's message.
+) -> None:
+    """Runs every pass that is not `done`. A failure ends its pass, and the journal keeps it.
 
     `poison` gives a program's poisoned binary, and is asked only if that pass is needed.
     """
     variants = variants_of(journal.modules, journal.capture.level)
-    failure = None
     for run in (Pass(variant, number) for number in range(repeat) for variant in variants):
         try:
             if run not in done:
                 run_pass(journal, source, source.live, run)
         except ProgramError as error:
-            failure = failure or str(error)
-    undefined = [n for n, each in journal.modules.items() if each.outline and each.outline.has_undefined]
-    if failure is None and undefined and _outputs_vary(journal, source):
+            journal.failure = journal.failure or str(error)
+    undefined = [
+        n for n, each in journal.modules.items() if each.outline and each.outline.has_undefined
+    ]
+    if journal.failure is None and undefined and _outputs_vary(journal, source):
         try:
             for number in undefined:
                 module = journal.modules[number]
@@ -87,7 +90,6 @@ def run_passes(
                 run_pass(journal, source, source.live, POISONED)
         except (CompileError, ProgramError) as error:
             journal.note(f"cannot tell which elements are undefined: {str(error).splitlines()[0]}")
-    return failure
 
 
 def snapshot(journal: Journal) -> BundleReader:
@@ -97,7 +99,10 @@ def snapshot(journal: Journal) -> BundleReader:
 
 def _check_known(journal: Journal, scope: Scope) -> None:
     begin = scope.begin
-    if set(begin.programs) - journal.modules.keys() or set(begin.parameters) - journal.weights.keys():
+    if (
+        set(begin.programs) - journal.modules.keys()
+        or set(begin.parameters) - journal.weights.keys()
+    ):
         raise DamagedBundleError(f"the records of the programs or weights of {scope} are missing")
 
 

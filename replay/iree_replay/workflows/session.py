@@ -15,7 +15,11 @@ from iree_replay.workflows.journal import Call, Journal, OnDispatch, Track
 
 def binary_for(module: Module, variant: Variant) -> bytes:
     """A module that lacks a variant, as a bare `.vmfb` does, runs as it is in every pass."""
-    order: tuple[Variant, ...] = (variant, "traced" if variant == "poisoned" else variant, "untraced")
+    order: tuple[Variant, ...] = (
+        variant,
+        "traced" if variant == "poisoned" else variant,
+        "untraced",
+    )
     return next((module.binaries[v] for v in order if v in module.binaries), None) or next(
         iter(module.binaries.values())
     )
@@ -35,13 +39,17 @@ class Session:
         journal, variant = self.track.journal, self.track.run.variant
         modules = [journal.modules[number] for number in programs]
         loaded = [Loaded(binary_for(module, variant), module.file_name) for module in modules]
-        with self.track.running(self.track.begin_init(programs, parameters), (ProgramError,)) as call:
+        with self.track.running(
+            self.track.begin_init(programs, parameters), (ProgramError,)
+        ) as call:
             assert self._machine is not None
             start = time.perf_counter()
             self._machine.register(loaded, [journal.weights[number] for number in parameters])
             call.seconds = time.perf_counter() - start
 
-    def call(self, module: str, function: str, arguments: Sequence[Native], label: str = "") -> Call:
+    def call(
+        self, module: str, function: str, arguments: Sequence[Native], label: str = ""
+    ) -> Call:
         call = self.track.begin_call(module, function, arguments, label)
         assert self._machine is not None
         with self.track.running(call, (ProgramError,)):

@@ -1,0 +1,147 @@
+"""Running a job in a child process, so that a driver that crashes or hangs costs only the child.
+
+The parent's side imports neither NumPy nor IREE. `worker.py` is the child's side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from iree_replay.errors import ProgramError, UsageError
+
+OnStep: TypeAlias = Callable[[str], None]
+
+# When its input closes, as it does however the parent ends, this ends the child and tidies up.
+_WATCHDOG = """
+while read -r line; do group=$line; done
+[ -z "$group" ] || kill -s KILL -- "-$group"
+rm -rf -- "$1"
+"""
+# Another environment gets this package, and the libraries that it lacks, from this one.
+_BOOTSTRAP = """
+import importlib.machinery as m, runpy, sys
+class Lender:
+    def find_spec(self, name, path=None, target=None):
+        if name in ("iree_replay", "msgpack", "zstandard", "xxhash", "platformdirs", "ml_dtypes"):
+            own = name != "iree_replay" and m.PathFinder.find_spec(name)
+            return own or m.PathFinder.find_spec(name, sys.argv[2:])
+sys.meta_path.insert(0, Lender())
+runpy.run_module("iree_replay.workflows.worker", run_name="__main__")
+"""
+
+
+class ChildDiedError(ProgramError):
+    def __init__(self, status: Literal["crashed", "timeout"], message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChildDiedError, (self.status, str(self))
+
+
+class Supervisor:
+    """Runs jobs one after another. No process of theirs, and nothing in `scratch`, outlives it."""
+
+    def __init__(self, timeout: float | None = None, on_step: OnStep | None = None) -> None:
+        """`timeout` limits each stretch of work on the device, such as one call."""
+        self._timeout, self._on_step = timeout, on_step
+        self.scratch = Path(tempfile.mkdtemp(prefix="iree-replay-"))
+        # How far the last job got, by its own account.
+        self.milestone: object = None
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "watchdog", self.scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watchdog.communicate()
+
+    def run(self, job: str, *arguments: object, python: str | None = None) -> Any:
+        """Calls `job`, such as `record:job` in this package, and returns or raises as it does."""
+        self.milestone = None
+        ours, theirs = Pipe()
+        with ours:
+            with theirs:
+                child = _start(theirs.fileno(), python)
+            try:
+                self._watch(str(child.pid))
+                with contextlib.suppress(EOFError, ConnectionError):
+                    ours.send((job, arguments, str(self.scratch)))
+                    return self._listen(ours)
+                # It may have closed the pipe a moment before it ends.
+                os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+            finally:
+                os.killpg(child.pid, signal.SIGKILL)
+                self._watch("")
+                code = child.wait()
+        if code < 0:
+            raise ChildDiedError("crashed", f"the process died of {_signal_name(-code)}")
+        if python is not None and self.milestone is None:
+            raise UsageError(
+                f"{python} cannot run iree-replay (exit status {code}); it needs Python 3.11 or "
+                "later with iree-base-compiler, iree-base-runtime, msgpack, zstandard and xxhash"
+            )
+        raise ChildDiedError("crashed", f"the process exited with status {code}")
+
+    def _watch(self, group: str) -> None:
+        assert self._watchdog.stdin is not None
+        self._watchdog.stdin.write(f"{group}\n".encode())
+
+    def _listen(self, pipe: Connection[Any, Any]) -> Any:
+        deadline = None
+        while pipe.poll(None if deadline is None else max(0, deadline - time.monotonic())):
+            match pipe.recv():
+                case "result", result:
+                    return result
+                case "error", error:
+                    raise error
+                case "step", text if self._on_step:
+                    self._on_step(text)
+                case "milestone", milestone:
+                    self.milestone = milestone
+                case "busy", _ if self._timeout:
+                    deadline = time.monotonic() + self._timeout
+                case "idle", _:
+                    deadline = None
+        raise ChildDiedError("timeout", f"the device gave no answer in {self._timeout:g} s")
+
+
+def _start(descriptor: int, python: str | None) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "iree_replay.workflows.worker", str(descriptor)]
+    if python is not None:
+        roots = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+        command = [python, "-P", "-c", _BOOTSTRAP, str(descriptor), *roots]
+    try:
+        # What a driver prints must not end up in the command's results, so it goes to stderr.
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            pass_fds=[descriptor],
+            start_new_session=True,
+            # BLAS's threads take a while to start, and would spin beside the device's own.
+            env={"OPENBLAS_NUM_THREADS": "1"} | os.environ,
+        )
+    except OSError as error:
+        raise UsageError(f"cannot run the interpreter {command[0]}: {error.strerror}") from None
+
+
+def _signal_name(number: int) -> str:
+    return f"signal {number} ({signal.strsignal(number)})"

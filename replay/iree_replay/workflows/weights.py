@@ -1,0 +1,61 @@
+"""A bundle's weights, ready for a replay: embedded, where they were, or where the user says."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from iree_replay.bundle.frames import digest_of
+from iree_replay.bundle.reader import BundleReader
+from iree_replay.bundle.records import Parameter, Parameters
+from iree_replay.errors import UsageError
+from iree_replay.runtime.parameters import Weight, Weights, load_weights
+
+
+def relocate(bundle: BundleReader, places: Sequence[tuple[str, str]]) -> None:
+    """Points the bundle at other files, each of whose weights must be the recorded one."""
+    scopes = sorted({each.scope for each in bundle.parameters.values()})
+    for scope, _ in places:
+        if scope not in scopes:
+            held = ", ".join(map(repr, scopes)) or "none"
+            raise UsageError(f"the bundle has no weights of scope {scope!r}; its scopes: {held}")
+    files = [load_weights(scope, path) for scope, path in places]
+    for number, recorded in bundle.parameters.items():
+        candidates = [each for each in files if each.scope == recorded.scope]
+        if candidates:
+            bundle.parameters[number] = _found(recorded, candidates)
+            bundle.blobs.refer(bundle.parameters[number])
+
+
+def stored_weights(bundle: BundleReader, recorded: Parameters) -> Weights:
+    """Reads every weight now, so that a missing or wrong one is refused before anything runs."""
+    entries = []
+    for entry in recorded.entries:
+        read = None
+        if entry.digest is not None:
+            read = bundle.blobs.read(entry.digest, entry.length).view
+        entries.append(Weight(entry.key, entry.length, read, entry.splat, entry.offset))
+    return Weights(recorded.scope, tuple(entries))
+
+
+def _found(recorded: Parameters, candidates: list[Weights]) -> Parameters:
+    problems = []
+    for file in candidates:
+        offered = {entry.key: entry for entry in file.entries}
+        wrong = [e.key for e in recorded.entries if e.digest and not _same(e, offered.get(e.key))]
+        if not wrong:
+            entries = tuple(
+                dataclasses.replace(entry, offset=offered[entry.key].offset) if entry.digest else entry
+                for entry in recorded.entries
+            )
+            return dataclasses.replace(recorded, entries=entries, path=str(file.path))
+        what = "is not the recorded weight" if wrong[0] in offered else "is missing"
+        more = f" ({len(wrong) - 1} more are wrong or missing)" * (len(wrong) > 1)
+        problems.append((len(wrong), f"{wrong[0]!r} in {file.path} {what}{more}"))
+    raise UsageError(f"{min(problems)[1]}; give the file that scope {recorded.scope!r} was recorded with")
+
+
+def _same(recorded: Parameter, offered: Weight | None) -> bool:
+    if offered is None or offered.read is None or offered.length != recorded.length:
+        return False
+    return digest_of(offered.read()) == recorded.digest
