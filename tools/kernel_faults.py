@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,16 +52,8 @@ class DoesNotApply(Exception):
 def plant(path: Path, faults: Sequence[Fault]) -> None:
     """Edits the file in place. A module may lack a kernel: it may hold only some, to run alone."""
     with parsed(path.read_bytes()) as module:
-        kernels = [
-            function
-            for executable in children(module.operation, "hal.executable")
-            for variant in children(executable, "hal.executable.variant")
-            for inner in children(variant, "builtin.module")
-            for function in children(inner, "func.func")
-        ]
         for fault in faults:
-            for kernel in kernels:
-                name = kernel.attributes["sym_name"].value
+            for name, kernel in _kernels(module):
                 if fault.kernel in name:
                     try:
                         _EDITS[fault.kind](kernel)
@@ -68,6 +62,28 @@ def plant(path: Path, faults: Sequence[Fault]) -> None:
                             f"cannot plant {fault.kind} in {name}: {error}"
                         ) from None
         path.write_bytes(printed(module.operation))
+
+
+def applicable(sources: bytes, kinds: Sequence[str]) -> dict[str, set[str]]:
+    """Which of these kinds can be planted in each kernel."""
+    found: dict[str, set[str]] = collections.defaultdict(set)
+    for kind in kinds:
+        with parsed(sources) as module:
+            for name, kernel in _kernels(module):
+                with contextlib.suppress(DoesNotApply):
+                    _EDITS[kind](kernel)
+                    found[name].add(kind)
+    return found
+
+
+def _kernels(module: Any) -> list[tuple[str, Any]]:
+    return [
+        (function.attributes["sym_name"].value, function)
+        for executable in children(module.operation, "hal.executable")
+        for variant in children(executable, "hal.executable.variant")
+        for inner in children(variant, "builtin.module")
+        for function in children(inner, "func.func")
+    ]
 
 
 def _operator(kernel: Any) -> None:
@@ -243,10 +259,10 @@ def _number(type_: Any, number: float) -> Any:
 
 def _change_result(kernel: Any, change: Callable[[Any, Any], Any]) -> None:
     """Passes each element of the first result through `change`, in a `linalg.generic`."""
-    user = next((op for op in descendants(kernel) if op.name.endswith("tensor.store")), None)
-    if user is None:
+    if not (stores := [op for op in descendants(kernel) if op.name.endswith("tensor.store")]):
         raise DoesNotApply("it stores no tensor")
-    while (producer := definition(user.operands[0])).name.endswith("set_encoding"):
+    user = stores[0]
+    while (producer := user.operands[0].owner.operation).name.endswith("set_encoding"):
         user = producer
     if not isinstance(user.operands[0].type.element_type, ir.FloatType | ir.IntegerType):
         raise DoesNotApply("its result is neither of floats nor of integers")
