@@ -32,7 +32,9 @@ from iree_replay.compiler.tool import Compiler
 from tools import kernel_faults
 from tools.plant_fault import Fault, make_wrapper
 
-_ROTATION = ("f16-accumulate", "operator", "constant", "element", "nan")
+_ROTATION = ("f16-accumulate", "operator", "element", "nan")
+# The hardest to see: one is small, and softmax cancels the other in the key projection.
+_EVERYWHERE = ("constant", "bias-sign")
 _PAIRS = (("constant", "element"), ("operator", "constant"), ("element", "f16-accumulate"))
 _SIDES = ("recorded", "replayed")
 _ROW = "{:<7}{:<10}{:<10}{:<9}{}"
@@ -78,13 +80,13 @@ def _iree_replay(*arguments: str) -> str:
 
 
 def plan(model: Path, kernels: Sequence[str]) -> list[tuple[str, ...]]:
-    """One fault in each kernel, the sign of each bias, then pairs of faults.
+    """The kinds in turn across the kernels, two more wherever they apply, then pairs.
 
     Integer kernels are left out: a wrong index makes the next kernel read out of bounds.
     """
     flags = [*targets.choose("local-task", []).flags, "--compile-to=executable-sources"]
     sources = Compiler().compile(model.read_bytes(), model.name, flags)
-    kinds = kernel_faults.applicable(sources, [*_ROTATION, "bias-sign"])
+    kinds = kernel_faults.applicable(sources, [*_ROTATION, *_EVERYWHERE])
     floats = [kernel for kernel in kernels if "nan" in kinds[kernel]]
     trials: list[tuple[str, ...]] = []
     used: collections.Counter[str] = collections.Counter()
@@ -92,7 +94,7 @@ def plan(model: Path, kernels: Sequence[str]) -> list[tuple[str, ...]]:
         kind = min((kind for kind in _ROTATION if kind in kinds[kernel]), key=used.__getitem__)
         used[kind] += 1
         trials.append((f"{kind}:{kernel}",))
-    trials += [(f"bias-sign:{kernel}",) for kernel in floats if "bias-sign" in kinds[kernel]]
+    trials += [(f"{kind}:{k}",) for kind in _EVERYWHERE for k in floats if kind in kinds[k]]
     unused = floats[::-1]
     for pair in _PAIRS:
         faults = []
@@ -161,13 +163,14 @@ def main() -> None:
         help="try this instead of the whole plan; repeatable",
     )
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the reports")
+    parser.add_argument("--force", action="store_true", help="reuse DIR, and so the compile cache")
     options, rest = parser.parse_known_args()
     try:
         chosen = [tuple(each.split(",")) for each in options.fault]
         for fault in itertools.chain(*chosen):
             Fault.parse(fault)
         if options.keep:
-            options.keep.mkdir(parents=True)
+            options.keep.mkdir(parents=True, exist_ok=options.force)
         with tempfile.TemporaryDirectory(prefix="fault-campaign-") as scratch:
             devices = options.record_device, options.replay_device
             campaign = Campaign(options.model, tuple(rest), *devices, options.keep or Path(scratch))
