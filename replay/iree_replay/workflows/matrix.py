@@ -1,0 +1,107 @@
+"""Replaying every bundle on every device. Whatever goes wrong in a cell costs only that cell."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from iree_replay.drift.baseline import Baseline
+from iree_replay.drift.findings import Report
+from iree_replay.drift.matrix import Cell, CellVerdict, Matrix, cell_of, matrix_of
+from iree_replay.errors import DamagedBundleError, Error, ProgramError, UsageError
+from iree_replay.options import Judging, Running
+from iree_replay.workflows.executors import Executor, Outcome, Task
+
+SUFFIX = ".ireebundle"
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    name: str
+
+
+def find_bundles(paths: Sequence[Path]) -> list[Found]:
+    """Each bundle once. A path that is no folder is taken as it is, to fail in its own cells."""
+    found: dict[str, Found] = {}
+    for path in paths:
+        if not path.is_dir():
+            found.setdefault(os.path.realpath(path), Found(path, path.name))
+            continue
+        inside = sorted(_below(path, set()))
+        if not inside:
+            raise UsageError(f"there is no *{SUFFIX} in {path}; give bundles, or a folder of them")
+        for each in inside:
+            found.setdefault(os.path.realpath(each), Found(each, each.relative_to(path).as_posix()))
+    uses = collections.Counter(each.name for each in found.values())
+    return [e if uses[e.name] == 1 else Found(e.path, str(e.path)) for e in found.values()]
+
+
+def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links and passes over no folder that it cannot read."""
+    seen.add(folder.resolve())
+    try:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                continue
+            if path.is_dir():
+                yield from () if path.resolve() in seen else _below(path, seen)
+            elif path.suffix.lower() == SUFFIX:
+                yield path
+    except OSError as error:
+        raise UsageError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
+
+
+def run_matrix(
+    bundles: Sequence[Found],
+    devices: Sequence[str],
+    running: Running,
+    judging: Judging,
+    executor: Executor,
+    *,
+    jobs: int | None = None,
+    baseline: Baseline | None = None,
+    trace_operands: bool = False,
+    on_cell: Callable[[Cell, int, int], None] | None = None,
+) -> Matrix:
+    """`on_cell` gets each cell as it finishes, with the number finished and the number in all."""
+    places = [(bundle, device) for bundle in bundles for device in dict.fromkeys(devices)]
+
+    def run(at: int) -> tuple[int, Cell]:
+        bundle, device = places[at]
+        task = Task(
+            bundle.path, dataclasses.replace(running, device=device), judging, trace_operands
+        )
+        return at, run_cell(task, bundle.name, executor)
+
+    finished: dict[int, Cell] = {}
+    # This pool's threads are daemons, so Ctrl-C does not wait for the cells under way.
+    with ThreadPool(min(jobs or executor.jobs, len(places))) as pool:
+        for at, cell in pool.imap_unordered(run, range(len(places))):
+            finished[at] = cell
+            if on_cell:
+                on_cell(cell, len(finished), len(places))
+    cells = [finished[at] for at in range(len(places))]
+    return baseline.judge(cells) if baseline else matrix_of(cells)
+
+
+def run_cell(task: Task, name: str, executor: Executor) -> Cell:
+    try:
+        outcome = executor.run(task)
+    except Exception as error:  # Even a fault of ours must not cost the other cells.
+        outcome = Outcome(Error(f"unexpected {error!r}; run this bundle alone to see where"))
+    result, bundle, device = outcome.result, str(task.bundle), task.running.device
+    if isinstance(result, Report):
+        return cell_of(result, bundle, name, device, outcome.worker)
+    return Cell(bundle, name, device, _verdict(result), str(result), worker=outcome.worker)
+
+
+def _verdict(error: Error) -> CellVerdict:
+    if isinstance(error, ProgramError):
+        return "failed"
+    return "incomplete" if isinstance(error, DamagedBundleError) else "error"
