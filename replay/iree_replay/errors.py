@@ -27,3 +27,11 @@ class DamagedBundleError(Error):
 
 class WriteError(Error):
     """A bundle could not be written to the end. What reached the file can be read."""
+
+
+class DivergenceError(Error):
+    """A `LiveComparison` stopped the run at the first dispatch that differs."""
+
+
+def exit_code(error: Error) -> int:
+    return 3 if isinstance(error, ProgramError) else 4 if isinstance(error, DamagedBundleError) else 2

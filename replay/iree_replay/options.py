@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
@@ -17,6 +18,11 @@ Preset: TypeAlias = Literal["default", "exact", "iree", "torch"]
 def check_choice(what: str, value: str, choices: object) -> None:
     if value not in get_args(choices):
         raise UsageError(f"unknown {what} {value!r}; use one of {', '.join(get_args(choices))}")
+
+
+def several(given: str | Iterable[object]) -> tuple[str, ...]:
+    """One string where a list is expected is a list of one, not of its letters."""
+    return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
 @dataclass(frozen=True)
@@ -161,3 +167,35 @@ class Running:
             raise UsageError(f"cannot run {self.repeat} times; give a repeat of 1 or more")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"a timeout is a number of seconds above zero; got {self.timeout}")
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """What to put in a new bundle, and how to write it."""
+
+    capture: Capture = Capture()
+    description: Description = Description()
+    parameter_policy: ParameterPolicy = "embed"
+    unbuffered: bool = False
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("parameter policy", self.parameter_policy, ParameterPolicy)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One call, as an `iree-run-module` command line gives it."""
+
+    # Each is a path, or a program's bytes.
+    programs: tuple[str | bytes, ...]
+    sources: tuple[str, ...] = ()
+    function: str | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    max_elements: int = 1024
+    expected: tuple[str, ...] = ()
+    # The absolute tolerance of expected outputs, by element type.
+    thresholds: tuple[tuple[str, float], ...] = ()
+    rtol: float = 1e-5
+    print_statistics: bool = False

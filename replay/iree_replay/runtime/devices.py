@@ -77,6 +77,10 @@ def adopt(hal: Any, uri: str | None = None) -> Device:
     return Device(hal, describe(uri))
 
 
+def allocator_statistics(device: Device) -> str:
+    return str(device.hal.allocator.formatted_statistics)
+
+
 def driver_names() -> list[str]:
     return sorted(rt.query_available_drivers())
 

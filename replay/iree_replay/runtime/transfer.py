@@ -16,6 +16,7 @@ from iree_replay.values.tensor import MAX_NESTING, Bytes, Opaque, Scalar, Tensor
 
 # What the VM holds: a Scalar, None, or one of the bindings' objects.
 Native: TypeAlias = Any
+Type: TypeAlias = tuple[ElementType, tuple[int, ...]]
 
 _KNOWN = (rt.HalBufferView, rt.HalBuffer, rt.VmVariantList, binding.VmBuffer, rt.HalFence)
 _BYTE = np.dtype(np.uint8)
@@ -41,6 +42,17 @@ def native_of(value: object) -> Native | None:
     if isinstance(value, rt.DeviceArray):
         return value._buffer_view
     return value if isinstance(value, _KNOWN) else None
+
+
+def type_of(native: Native) -> Type | None:
+    """A buffer view's element type and shape."""
+    if not isinstance(native, rt.HalBufferView):
+        return None
+    return ElementType(int(native.element_type)), tuple(native.shape)
+
+
+def is_list(native: Native) -> bool:
+    return isinstance(native, rt.VmVariantList)
 
 
 def is_fence(native: Native) -> bool:

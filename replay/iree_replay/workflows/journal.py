@@ -131,6 +131,18 @@ class Journal:
         )
         return number
 
+    def copy_weights(self, record: records.Parameters, weights: Weights) -> None:
+        """Takes over the weights of the bundle that is being replayed, under their number."""
+        for stored, entry in zip(record.entries, weights.entries, strict=True):
+            if stored.digest is None or entry.read is None:
+                continue
+            if record.embedded:
+                self.writer.blob(entry.read(), float_width=4)
+            else:
+                self.writer.assume(stored.digest)
+        self.weights[record.id] = weights
+        self.writer.metadata(record)
+
     def add_context(
         self, device: Device, number: int | None = None, problem: str | None = None
     ) -> int:

@@ -143,7 +143,7 @@ def poisoned(module: Module, uri: str, build: Build, capture: Capture, linked: b
     """The build that fills undefined tensors with other bytes, where it can be made here."""
     if module.flow is None or module.stored or installed_package() is None:
         return None
-    builder = Builder(Compiler(build.compiler), uri, module.flags)
+    builder = Builder(Compiler(build.compiler), uri, (*module.target_flags, *module.flags))
     return builder.traced(module.flow, capture, linked=linked, poison=True)
 
 

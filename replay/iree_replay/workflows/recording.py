@@ -37,7 +37,7 @@ class Recording:
         self.path, self.header = path.absolute(), header
         self._force, self._compress, self._elsewhere = force, compress, elsewhere
         self._journal: Journal | None = None
-        self._replacing = self._called = False
+        self._replacing = self.called = False
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -97,13 +97,13 @@ class Recording:
         return Ending("complete")
 
     def _commit(self) -> None:
-        self._called = True
+        self.called = True
         if self._replacing:
             self._replacing = False
             set_aside(self.path).unlink(missing_ok=True)
 
     def _settle(self, error: BaseException | None) -> None:
-        if error is None or self._called or isinstance(error, ProgramError):
+        if error is None or self.called or isinstance(error, ProgramError):
             self._commit()
         elif self._replacing:
             set_aside(self.path).replace(self.path)

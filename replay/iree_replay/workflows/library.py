@@ -1,0 +1,67 @@
+"""`replay` and `diff` as Python users call them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from iree_replay.drift.findings import Report
+from iree_replay.options import Build, Judging, Preset, Running, Tolerance, several
+from iree_replay.workflows import replayer
+
+
+def replay(
+    bundle: str | os.PathLike[str],
+    device: str = "local-task",
+    *,
+    compile_flags: str | Sequence[str] = (),
+    drop_flags: str | Sequence[str] = (),
+    trust_flags: bool = False,
+    compiler: str | os.PathLike[str] | None = None,
+    python: str | os.PathLike[str] | None = None,
+    stored_binary: bool = False,
+    parameters: Mapping[str, str | os.PathLike[str]] | None = None,
+    tolerance: Preset = "default",
+    atol: float | None = None,
+    rtol: float | None = None,
+    outputs_only: bool = False,
+    fail_fast: bool = False,
+    trace_operands: bool = False,
+    repeat: int = 1,
+    timeout: float | None = None,
+    output: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Report:
+    """Runs a bundle's calls on a device, in a child process, and reports what differs.
+
+    The arguments are the options of `iree-replay run`. A program that fails on the device gives
+    the verdict `failed`; a replay that cannot start raises an `Error`.
+    """
+    tools = (None if each is None else os.fspath(each) for each in (compiler, python))
+    flags = several(compile_flags), several(drop_flags)
+    build = Build(*flags, trust_flags, next(tools), next(tools), stored_binary)
+    places = tuple((scope, os.fspath(path)) for scope, path in (parameters or {}).items())
+    return replayer.replay(
+        Path(bundle),
+        Running(device, build, places, repeat=repeat, timeout=timeout),
+        Judging(Tolerance(tolerance, atol, rtol), outputs_only, fail_fast),
+        output=None if output is None else Path(output),
+        force=force,
+        trace_operands=trace_operands,
+    )
+
+
+def diff(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str],
+    *,
+    tolerance: Preset = "default",
+    atol: float | None = None,
+    rtol: float | None = None,
+    outputs_only: bool = False,
+    fail_fast: bool = False,
+) -> Report:
+    """Compares two bundles, executing nothing. The report calls the first one `recorded`."""
+    judging = Judging(Tolerance(tolerance, atol, rtol), outputs_only, fail_fast)
+    return replayer.diff(Path(first), Path(second), judging)
