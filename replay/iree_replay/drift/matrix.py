@@ -142,7 +142,7 @@ def setting(side: Side, name: str) -> str:
     value = side[name]
     if name == "device_name" and side.software:
         return f"{value} (software)"
-    return " ".join(value) if isinstance(value, list) else str(value)
+    return " ".join(value) if isinstance(value, list) else value or ""
 
 
 def _summary(cells: list[Cell], with_baseline: bool) -> str:

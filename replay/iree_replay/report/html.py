@@ -80,7 +80,7 @@ def _script_data(report: Report) -> dict[str, Any]:
             text(entry.location),
             text(entry.status),
             text(entry.explanation),
-            text(entry.difference and entry.difference.type),
+            text(entry.difference.type if entry.difference else None),
             _errors(entry.difference),
             _errors(entry.own_error),
             _rounded(entry.gain),

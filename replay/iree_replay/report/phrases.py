@@ -116,7 +116,7 @@ def _failure(failure: Failure) -> str:
     text = f"The {failure.side} side {verbs.get(failure.status, failure.status)}"
     text += f"{f' in {failure.scope}' * bool(failure.scope)}: {failure.message.rstrip('.')}."
     if failure.last_finished is not None:
-        text += f" The last dispatch to finish was {failure.last_finished}, {failure.last_finished_name}."
+        text += f" Dispatch {failure.last_finished}, {failure.last_finished_name}, finished last."
     if failure.in_flight is not None:
         text += f" Next came dispatch {failure.in_flight}, {failure.in_flight_name}."
     return text + " Later ones may have finished and been lost in a buffer." * failure.maybe_lost

@@ -61,7 +61,7 @@ function drawChart(rows, width) {
   const size = Math.min(7, Math.max(2.5, step * 0.6));
   const compared = rows.filter((row) => row.total), culprits = rows.filter((row) => row.status === "introduced");
   const guilt = (row) => (row.own ?? row.total).scaled;
-  path("total", compared.map((row, at) => `${follows(compared, at) ? "L" : "M"}${x(row)} ${y(row.total.scaled)}h0`));
+  if (step > 1) path("total", compared.map((row, at) => `${follows(compared, at) ? "L" : "M"}${x(row)} ${y(row.total.scaled)}h0`));
   dots("total", compared.filter((row) => row.total.within), (row) => row.total.scaled, size * 0.7);
   dots("inherited", compared.filter((row) => !row.total.within), (row) => row.total.scaled, size);
   dots("own", rows.filter((row) => row.own), (row) => row.own.scaled, size);
