@@ -34,4 +34,6 @@ class DivergenceError(Error):
 
 
 def exit_code(error: Error) -> int:
-    return 3 if isinstance(error, ProgramError) else 4 if isinstance(error, DamagedBundleError) else 2
+    return (
+        3 if isinstance(error, ProgramError) else 4 if isinstance(error, DamagedBundleError) else 2
+    )

@@ -52,7 +52,7 @@ def trim(
         header = dataclasses.replace(
             reader.header,
             capture=_lowered(reader.header.capture, level),
-            description=description or reader.header.description,
+            description=_amended(reader.header.description, description or Description()),
         )
         live = _first_calls(reader.live, calls)
         gone = {s.identity for s in reader.live} - {s.identity for s in live}
@@ -83,6 +83,10 @@ def trim(
                 counts[scope.key.run] = count + scope.dispatch_count
                 dispatches = _dispatches(reader, scope, level)
                 copy.scope(scope.key, scope.read_begin(), dispatches, scope.read_end())
+
+
+def _amended(old: Description, new: Description) -> Description:
+    return Description(new.title or old.title, new.notes or old.notes, new.labels or old.labels)
 
 
 def _lowered(capture: Capture, level: Level | None) -> Capture:

@@ -47,7 +47,9 @@ def contents_of(bundle: BundleReader, *, whole: bool = False, checked: bool = Fa
         side_of(bundle, str(bundle.path)),
         [],
         [
-            WeightsEntry(p.scope, len(p.entries), sum(e.length for e in p.entries), p.embedded, p.path)
+            WeightsEntry(
+                p.scope, len(p.entries), sum(e.length for e in p.entries), p.embedded, p.path
+            )
             for p in bundle.parameters.values()
         ],
         list(map(str, bundle.passes)),
@@ -197,4 +199,6 @@ class _Lister:
 
 
 def brief(found: records.Statistics) -> Statistics:
-    return Statistics(found.minimum, found.maximum, found.mean, found.rms, found.nans, found.infinities)
+    return Statistics(
+        found.minimum, found.maximum, found.mean, found.rms, found.nans, found.infinities
+    )

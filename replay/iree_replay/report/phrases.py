@@ -97,9 +97,9 @@ def gaps(report: Report) -> list[str]:
     return [f"Not compared: {gap.what}: {gap.reason}." for gap in report.not_compared]
 
 
-def findings(report: Report) -> list[str]:
+def findings(report: Report, *, health: bool = True) -> list[str]:
     """All that a report says besides its culprits and its tables."""
-    found = [*map(_failure, report.failures), *map(_flaky, report.flaky), *report.notes]
+    found = [*map(failure, report.failures), *map(flaky, report.flaky), *report.notes]
     if not report.culprits:
         start = next((entry for entry in report.dispatches if entry.status == "differs"), None)
         if start is not None and start.explanation:
@@ -108,10 +108,10 @@ def findings(report: Report) -> list[str]:
         found.append(
             f"Dispatch {entry.id}, {entry.name}, multiplies the error by {number(entry.gain)}."
         )
-    return found + list(map(_health, report.health))
+    return found + list(map(_health, report.health if health else ()))
 
 
-def _failure(failure: Failure) -> str:
+def failure(failure: Failure) -> str:
     verbs = {"timeout": "timed out", "interrupted": "was interrupted", "cut": "is cut off"}
     text = f"The {failure.side} side {verbs.get(failure.status, failure.status)}"
     text += f"{f' in {failure.scope}' * bool(failure.scope)}: {failure.message.rstrip('.')}."
@@ -122,7 +122,7 @@ def _failure(failure: Failure) -> str:
     return text + " Later ones may have finished and been lost in a buffer." * failure.maybe_lost
 
 
-def _flaky(flaky: FlakyReport) -> str:
+def flaky(flaky: FlakyReport) -> str:
     within = ", though within tolerance" * flaky.within_tolerance
     return f"On the {flaky.side} side, {_place(flaky)} changes from run to run{within}."
 

@@ -57,7 +57,9 @@ def to_arguments(device: Device, signature: Signature, values: tuple[object, ...
     for position, (value, slot) in enumerate(zip(values, signature.arguments, strict=True)):
         try:
             if slot.type != "ref":
-                native = fit_scalar(value.numpy() if isinstance(value, DeviceValue) else value, slot.type)
+                native = fit_scalar(
+                    value.numpy() if isinstance(value, DeviceValue) else value, slot.type
+                )
             else:
                 native = _reference(device, value, slot.tensor, 0)
         except UsageError as error:

@@ -212,7 +212,9 @@ class Assembler:
             value = program.values.get(operand.value)
             if value and value.arrivals == pending.run and (last or not self._capture.filtered):
                 value.tensor = None
-        self._emit(Traced(record, name, site.location, tensors, program.outline.kernels[site.kernel]))
+        self._emit(
+            Traced(record, name, site.location, tensors, program.outline.kernels[site.kernel])
+        )
 
     def _operands(self, pending: _Pending) -> tuple[tuple[TensorRef, ...], tuple[int, ...]]:
         refs, altered = [], []

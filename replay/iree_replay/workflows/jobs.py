@@ -1,11 +1,11 @@
-"""Starting `record` and `prepare` in a child process. Imports nothing heavy."""
+"""`record` and `prepare`, which start a child process, and `show`. Imports nothing heavy."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from iree_replay.drift.contents import Contents
+from iree_replay.drift.contents import Contents, DispatchDetail
 from iree_replay.options import Invocation, Keeping, Running
 from iree_replay.workflows.child import ChildDiedError, OnStep, Supervisor
 from iree_replay.workflows.sealing import OPENED, seal_after
@@ -30,7 +30,9 @@ def record(
     with Supervisor(running.timeout, on_step) as supervisor:
         try:
             arguments = path, invocation, running, keeping
-            recorded: Recorded = supervisor.run("record_job:record", *arguments, python=running.build.python)
+            recorded: Recorded = supervisor.run(
+                "record_job:record", *arguments, python=running.build.python
+            )
             return recorded
         except ChildDiedError as died:
             if supervisor.milestone != OPENED or not seal_after(path, died.status, str(died)):
@@ -51,7 +53,9 @@ def prepare(
 ) -> Contents:
     with Supervisor(on_step=on_step) as supervisor:
         arguments = path, invocation, running, keeping
-        contents: Contents = supervisor.run("record_job:prepare", *arguments, python=running.build.python)
+        contents: Contents = supervisor.run(
+            "record_job:prepare", *arguments, python=running.build.python
+        )
         return contents
 
 
@@ -61,3 +65,11 @@ def show(path: Path, *, whole: bool = False) -> Contents:
 
     with BundleReader(path) as bundle:
         return contents_of(bundle, whole=whole)
+
+
+def show_dispatch(path: Path, ordinal: int) -> DispatchDetail:
+    from iree_replay.bundle.reader import BundleReader
+    from iree_replay.drift.summary import detail_of
+
+    with BundleReader(path) as bundle:
+        return detail_of(bundle, ordinal)

@@ -14,7 +14,17 @@ from typing import TypeAlias
 from iree_replay.bundle import packing, records
 from iree_replay.bundle.frames import ScopeKey, digest_of
 from iree_replay.bundle.reader import BundleReader
-from iree_replay.bundle.records import POISONED, TRACED, Begin, Change, End, Header, Pass, Stage, Stored
+from iree_replay.bundle.records import (
+    POISONED,
+    TRACED,
+    Begin,
+    Change,
+    End,
+    Header,
+    Pass,
+    Stage,
+    Stored,
+)
 from iree_replay.bundle.traces import token_of
 from iree_replay.bundle.writer import BundleWriter
 from iree_replay.compiler import binaries

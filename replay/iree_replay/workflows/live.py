@@ -10,6 +10,7 @@ from pathlib import Path
 
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Pass
+from iree_replay.compiler import flags
 from iree_replay.compiler.build import Builder, Module
 from iree_replay.compiler.tool import Compiler, installed_package
 from iree_replay.errors import UsageError
@@ -41,9 +42,13 @@ class Linked:
         self._loaded = [Loaded(binary_for(each, "untraced"), each.file_name) for each in modules]
         self.names = [each.name for each in self._loaded]
         if twice := next((name for name in self.names if self.names.count(name) > 1), None):
-            raise UsageError(f"two modules are named {twice!r}; name each, as in `module @other {{`")
+            raise UsageError(
+                f"two modules are named {twice!r}; name each, as in `module @other {{`"
+            )
         for module, loaded in zip(modules, self._loaded, strict=True):
-            declared = {f.signature.name for f in module.outline.functions} if module.outline else None
+            declared = (
+                {f.signature.name for f in module.outline.functions} if module.outline else None
+            )
             if declared is not None and (unknown := set(loaded.function_names) - declared):
                 raise UsageError(
                     f"{module.file_name} is not the source of this binary: it lacks the function "
@@ -63,7 +68,9 @@ class Linked:
         """`alone` promises that the recording will have no other context."""
         if len(given) == 1 and programs.names_bundle(given[0]):
             if sources or build != Build():
-                raise UsageError("a prepared bundle is already compiled; leave out the compiler options")
+                raise UsageError(
+                    "a prepared bundle is already compiled; leave out the compiler options"
+                )
             return _prepared(Path(str(given[0])), uri, capture)
         read, texts = (list(map(programs.read_program, group)) for group in (given, sources))
         linked = len(given) > 1 or not alone
@@ -77,7 +84,9 @@ class Linked:
         """`function` or `module.function`. With no name, the last module's only function."""
         if name is None:
             names = self._loaded[-1].function_names
-            names = [each for each in names if each.removesuffix("$async") not in set(names) - {each}]
+            names = [
+                each for each in names if each.removesuffix("$async") not in set(names) - {each}
+            ]
             if len(names) != 1:
                 raise UsageError(
                     f"the module has {len(names)} functions ({', '.join(names[:20])}); name one "
@@ -116,7 +125,9 @@ class Live:
         progress.step("Storing the weights")
         parameters = [journal.add_weights(each, self._policy) for each in linked.weights]
         with self._lock:
-            self._run = self._run or Pass(passes.variants_of(journal.modules, journal.capture.level)[0])
+            self._run = self._run or Pass(
+                passes.variants_of(journal.modules, journal.capture.level)[0]
+            )
         progress.step(f"Running the {self._run} build")
         session = Session(journal, self._run, journal.add_context(self.device), self._on_dispatch)
         session.register(numbers, parameters)
@@ -139,11 +150,14 @@ class Live:
             passes.run_passes(journal, source, done=[self._run], repeat=repeat, poison=poison)
 
 
-def poisoned(module: Module, uri: str, build: Build, capture: Capture, linked: bool) -> bytes | None:
+def poisoned(
+    module: Module, uri: str, build: Build, capture: Capture, linked: bool
+) -> bytes | None:
     """The build that fills undefined tensors with other bytes, where it can be made here."""
     if module.flow is None or module.stored or installed_package() is None:
         return None
-    builder = Builder(Compiler(build.compiler), uri, (*module.target_flags, *module.flags))
+    used = flags.merge(module.target_flags, Build(module.flags))
+    builder = Builder(Compiler(build.compiler), uri, used)
     return builder.traced(module.flow, capture, linked=linked, poison=True)
 
 
@@ -156,11 +170,15 @@ def _prepared(path: Path, uri: str, capture: Capture) -> Linked:
         built = bundle.header.capture
         whole = built.level == "full" and not built.filtered
         if capture != built and not (whole and built.trace_operands >= capture.trace_operands):
-            raise UsageError(f"{path} was prepared with other capture options; give `prepare` the same")
+            raise UsageError(
+                f"{path} was prepared with other capture options; give `prepare` the same"
+            )
         modules = [programs.stored_module(bundle, each, uri) for each in bundle.programs.values()]
         for module in modules[:1]:
             module.notes += [note.text for note in bundle.notes]
-        return Linked(modules, [stored_weights(bundle, each) for each in bundle.parameters.values()])
+        return Linked(
+            modules, [stored_weights(bundle, each) for each in bundle.parameters.values()]
+        )
 
 
 def _signature(module: Module, compiled: Signature) -> Signature:

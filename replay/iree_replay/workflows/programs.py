@@ -50,7 +50,9 @@ def read_program(program: object) -> Given:
     try:
         return _checked(Given(path.name, path.read_bytes()))
     except OSError as error:
-        raise UsageError(f"cannot read the program {path}: {error.strerror}; check the path") from None
+        raise UsageError(
+            f"cannot read the program {path}: {error.strerror}; check the path"
+        ) from None
 
 
 def names_bundle(program: object) -> bool:
@@ -95,7 +97,9 @@ def build_modules(
             name = safe_name(source.file_name)
             module = builder.from_source(name, source.data, capture, untraced=binary, linked=linked)
         if module.outline and module.outline.devices > 1:
-            raise UsageError(f"{module.file_name} is sharded over several devices, so cannot be replayed")
+            raise UsageError(
+                f"{module.file_name} is sharded over several devices, so cannot be replayed"
+            )
         if not portable:
             check_runs(module, uri)
         modules.append(module)
@@ -134,7 +138,9 @@ def stored_module(bundle: BundleReader, program: Program, uri: str) -> Module:
         program.custom_compiler,
         stored=True,
     )
-    binaries.check_runs_here(binaries.Needs("", program.machine, program.cpu_features), program.file_name)
+    binaries.check_runs_here(
+        binaries.Needs("", program.machine, program.cpu_features), program.file_name
+    )
     check_runs(module, uri)
     return module
 
@@ -184,7 +190,9 @@ def check_runs(module: Module, uri: str) -> None:
     for binary in module.binaries.values():
         needs = binaries.needs_of(binary)
         if needs.backend and needs.backend not in targets.backends_of(uri):
-            advice = "replay without --stored-binary" if module.source else "record with its --source"
+            advice = (
+                "replay without --stored-binary" if module.source else "record with its --source"
+            )
             raise DeviceError(
                 f"{module.file_name} is compiled for {needs.backend}, which {uri} cannot run; use "
                 f"--device {targets.usual_device(needs.backend)}{f', or {advice}' * module.stored}"

@@ -108,7 +108,11 @@ class Bundle:
     def __init__(self, bundle: BundleReader) -> None:
         self._bundle = bundle
         description = bundle.header.description
-        self.title, self.notes, self.labels = description.title, description.notes, description.labels
+        self.title, self.notes, self.labels = (
+            description.title,
+            description.notes,
+            description.labels,
+        )
         # complete, failed, crashed, timeout, interrupted or cut.
         self.status: str = bundle.ending.status if bundle.ending else "cut"
         self.damage = tuple(bundle.damage)

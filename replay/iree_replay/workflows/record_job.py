@@ -27,7 +27,9 @@ from iree_replay.workflows.recording import Recording
 def record(path: Path, invocation: Invocation, running: Running, keeping: Keeping) -> Recorded:
     capture = _capture(invocation, keeping.capture)
     flags, build = running.runtime_flags, running.build
-    header = new_header(capture, keeping.description, runtime_flags=flags, unbuffered=keeping.unbuffered)
+    header = new_header(
+        capture, keeping.description, runtime_flags=flags, unbuffered=keeping.unbuffered
+    )
     with Recording(path, header, force=keeping.force) as recording:
         devices.apply_flags(flags)
         device = devices.open_device(running.device)
@@ -55,13 +57,17 @@ def prepare(path: Path, invocation: Invocation, running: Running, keeping: Keepi
         given = list(map(programs.read_program, invocation.programs))
         sources = list(map(programs.read_program, invocation.sources))
         linked = len(given) > 1
-        modules = programs.build_modules(given, sources, uri, build, capture, linked=linked, portable=True)
+        modules = programs.build_modules(
+            given, sources, uri, build, capture, linked=linked, portable=True
+        )
         for module in modules:
             # The machine that records cannot make this build when it turns out to need it.
             undefined = module.outline and module.outline.has_undefined
             if undefined and (binary := poisoned(module, uri, build, capture, linked)):
                 module.binaries["poisoned"] = binary
-            if module.backend == "cuda" and "cuda-target" not in " ".join(module.flags + module.target_flags):
+            if module.backend == "cuda" and "cuda-target" not in " ".join(
+                module.flags + module.target_flags
+            ):
                 module.notes.append(
                     "compiled for the compiler's default CUDA target; to suit the card, give "
                     "--compile-flag=--iree-cuda-target=sm_80 (sm_89 for Ada and Hopper)"
@@ -84,7 +90,9 @@ def _capture(invocation: Invocation, asked: Capture) -> Capture:
 
 def _call(live: Live, linked: Linked, entry: Entry, invocation: Invocation) -> None:
     inputs = literals.parse_inputs(invocation.inputs, entry.signature)
-    expected = literals.parse_expected(invocation.expected, entry.signature) if invocation.expected else []
+    expected = (
+        literals.parse_expected(invocation.expected, entry.signature) if invocation.expected else []
+    )
     journal = live.recording.journal
     try:
         session = live.start(linked)
@@ -99,7 +107,9 @@ def _call(live: Live, linked: Linked, entry: Entry, invocation: Invocation) -> N
 
 def _expectation(live: Live, expected: list[Value], invocation: Invocation) -> Expectation:
     values = tuple(map(live.recording.journal.writer.value, expected))
-    thresholds = tuple(Threshold(ElementType.parse(name), atol) for name, atol in invocation.thresholds)
+    thresholds = tuple(
+        Threshold(ElementType.parse(name), atol) for name, atol in invocation.thresholds
+    )
     return Expectation(0, 0, values, thresholds, invocation.rtol)
 
 
@@ -110,5 +120,7 @@ def _write_outputs(bundle: BundleReader, invocation: Invocation) -> str:
     printed = f"EXEC @{scope.begin.function}\n"
     if invocation.outputs or not invocation.expected:
         results = list(map(bundle.value, scope.end.results))
-        printed += outputs.write_outputs(invocation.outputs, results, max_elements=invocation.max_elements)
+        printed += outputs.write_outputs(
+            invocation.outputs, results, max_elements=invocation.max_elements
+        )
     return printed

@@ -70,7 +70,9 @@ class Recorder:
         spans = (tuple(map(Span.parse, several(each))) for each in (dispatches, calls))
         wanted = Capture(capture, several(kernels), next(spans), next(spans), trace_operands)
         keeping = Keeping(wanted, Description(title, notes, several(labels)), parameter_policy)
-        self._device = devices.open_device(device) if isinstance(device, str) else devices.adopt(device)
+        self._device = (
+            devices.open_device(device) if isinstance(device, str) else devices.adopt(device)
+        )
         header = new_header(wanted, keeping.description, unbuffered=unbuffered)
         self._recording = Recording(Path(path), header, force=force)
         self._build = Build(compiler=None if compiler is None else os.fspath(compiler))
@@ -173,7 +175,9 @@ class Model:
         device, signature = self._session.device, entry.signature
         arguments = to_arguments(device, signature, values)
         with self._lock:
-            call = self._session.call(entry.module, signature.name, arguments, self._recorder._label)
+            call = self._session.call(
+                entry.module, signature.name, arguments, self._recorder._label
+            )
         results = tuple(from_result(device, native) for native in call.results)
         return results[0] if len(results) == 1 else results or None
 
@@ -208,4 +212,10 @@ class _Relay:
 
 
 def _listed(programs: object) -> list[object]:
-    return [] if programs is None else list(programs) if isinstance(programs, list | tuple) else [programs]
+    return (
+        []
+        if programs is None
+        else list(programs)
+        if isinstance(programs, list | tuple)
+        else [programs]
+    )

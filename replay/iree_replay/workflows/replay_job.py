@@ -82,11 +82,15 @@ def _replay(job: Replay, recorded: BundleReader) -> None:
     if job.kept and job.output.exists() and job.output.samefile(job.bundle):
         raise UsageError(f"{job.output} is the bundle being replayed; keep the replay elsewhere")
     elsewhere = () if job.kept else recorded.blobs
-    recording = Recording(job.output, header, force=job.force, compress=job.kept, elsewhere=elsewhere)
+    recording = Recording(
+        job.output, header, force=job.force, compress=job.kept, elsewhere=elsewhere
+    )
     with recording:
         device = devices.open_device(uri)
         contexts = [each.id for each in recorded.contexts.values() if not each.unreplayable]
-        inits = [s.begin for s in recorded.live if s.key.stage == "init" and s.key.context in contexts]
+        inits = [
+            s.begin for s in recorded.live if s.key.stage == "init" and s.key.context in contexts
+        ]
         if not inits:
             raise DamagedBundleError(f"{job.bundle} has lost the records that start its run")
         held = {
@@ -94,7 +98,9 @@ def _replay(job: Replay, recorded: BundleReader) -> None:
             for number in sorted({number for begin in inits for number in begin.parameters})
         }
         modules = {
-            number: programs.rebuilt_module(recorded, recorded.program(number), uri, build, header.capture)
+            number: programs.rebuilt_module(
+                recorded, recorded.program(number), uri, build, header.capture
+            )
             for number in sorted({number for begin in inits for number in begin.programs})
         }
         journal = recording.journal
@@ -125,7 +131,11 @@ def _judge(job: Replay, recorded: BundleReader) -> Report:
         replayed.blobs.fallback = recorded.blobs
         comparison = Comparison(recorded, replayed, job.judging)
         comparison.examine(progress.step)
-        if comparison.dispatches.cases or any(comparison.tracing) or not comparison.dispatches.direct:
+        if (
+            comparison.dispatches.cases
+            or any(comparison.tracing)
+            or not comparison.dispatches.direct
+        ):
             from iree_replay.workflows.blame import blame
 
             blame(comparison, job)

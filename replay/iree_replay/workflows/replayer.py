@@ -55,7 +55,9 @@ def replay(
     """Safe to call from several threads."""
     with Supervisor(running.timeout, on_step) as supervisor:
         path = output or supervisor.scratch / "replay.ireebundle"
-        job = Replay(bundle, running, judging, path, output is not None, force, level, trace_operands)
+        job = Replay(
+            bundle, running, judging, path, output is not None, force, level, trace_operands
+        )
         report: Report
         try:
             if running.build.python is None:

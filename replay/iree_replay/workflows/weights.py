@@ -45,14 +45,18 @@ def _found(recorded: Parameters, candidates: list[Weights]) -> Parameters:
         wrong = [e.key for e in recorded.entries if e.digest and not _same(e, offered.get(e.key))]
         if not wrong:
             entries = tuple(
-                dataclasses.replace(entry, offset=offered[entry.key].offset) if entry.digest else entry
+                dataclasses.replace(entry, offset=offered[entry.key].offset)
+                if entry.digest
+                else entry
                 for entry in recorded.entries
             )
             return dataclasses.replace(recorded, entries=entries, path=str(file.path))
         what = "is not the recorded weight" if wrong[0] in offered else "is missing"
         more = f" ({len(wrong) - 1} more are wrong or missing)" * (len(wrong) > 1)
         problems.append((len(wrong), f"{wrong[0]!r} in {file.path} {what}{more}"))
-    raise UsageError(f"{min(problems)[1]}; give the file that scope {recorded.scope!r} was recorded with")
+    raise UsageError(
+        f"{min(problems)[1]}; give the file that scope {recorded.scope!r} was recorded with"
+    )
 
 
 def _same(recorded: Parameter, offered: Weight | None) -> bool:

@@ -35,7 +35,10 @@ def main() -> None:
     except ImportError as error:
         send("error", Error(f"{sys.executable} lacks a package that iree-replay needs: {error}"))
     except Exception:
-        send("error", Error(f"this is a bug in iree-replay; please report it\n{traceback.format_exc()}"))
+        send(
+            "error",
+            Error(f"this is a bug in iree-replay; please report it\n{traceback.format_exc()}"),
+        )
     # Tearing down a device can take long, or hang, and nothing is left to save.
     os._exit(0)
 

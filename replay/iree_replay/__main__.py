@@ -1,0 +1,3 @@
+from iree_replay.cli.main import main
+
+main()

@@ -1,0 +1,101 @@
+"""Where a command's result and its progress go."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from iree_replay.cli import shared
+from iree_replay.errors import UsageError, WriteError
+from iree_replay.report.text import printable
+
+_SLOW_STEPS = ("Compiling", "Building")
+
+
+@dataclass(frozen=True)
+class Reporting:
+    # Each format, named as its module in `report/` is, with its file.
+    files: dict[str, str]
+
+    @property
+    def owns_stdout(self) -> bool:
+        return "-" in self.files.values()
+
+    def write(self, result: Any, terminal: Callable[[Any, TextIO], None] | None = None) -> None:
+        if terminal is not None and not self.owns_stdout:
+            terminal(result, sys.stdout)
+        for name, path in self.files.items():
+            write = importlib.import_module(f"iree_replay.report.{name}").write
+            try:
+                with click.open_file(path, "w", encoding="utf-8", errors="replace") as stream:
+                    write(result, stream)
+                    stream.flush()
+            except OSError as error:
+                raise WriteError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _reporting(
+    json: str | None, html: str | None = None, junit: str | None = None, markdown: str | None = None
+) -> Reporting:
+    """Checks the files now, so that no long run ends in a report that cannot be written."""
+    given = {"json": json, "html": html, "junit": junit, "markdown": markdown}
+    files = {name: path for name, path in given.items() if path is not None}
+    options = click.get_current_context().params
+    named = (
+        each
+        for value in options.values()
+        for each in (value if isinstance(value, tuple) else [value])
+    )
+    taken = {
+        os.path.realpath(each)
+        for each in named
+        if isinstance(each, Path) and each != options.get("baseline")
+    }
+    for name, text in files.items():
+        path = Path(text)
+        if os.path.realpath(path) in taken:
+            raise UsageError(f"--{name} {text} is also used for something else; name another file")
+        taken.add(os.path.realpath(path))
+        if text != "-" and (path.is_dir() or not path.parent.is_dir()):
+            raise UsageError(f"cannot write {path}; name a file in a folder that exists")
+        if text != "-" and path.is_file() and not options["force"]:
+            raise UsageError(f"{path} already exists; give --force to overwrite it")
+    return Reporting(files)
+
+
+_JSON = click.option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")
+json_option = shared.group(_reporting, _JSON)
+format_options = shared.group(
+    _reporting,
+    _JSON,
+    click.option("--html", metavar="FILE", help="Write a self-contained page."),
+    click.option("--junit", metavar="FILE", help="Write JUnit XML, one test case a cell."),
+    click.option(
+        "--markdown", metavar="FILE", help="Write Markdown for an issue or a job summary."
+    ),
+)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. A log gets a line for each step that may take long."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status("Starting") as status:
+            yield lambda text: status.update(Text(printable(text)))
+    else:
+        yield (
+            lambda text: (
+                click.echo(printable(text), err=True) if text.startswith(_SLOW_STEPS) else None
+            )
+        )

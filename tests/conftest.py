@@ -1,0 +1,25 @@
+"""What every test shares: a compile cache of the suite's own, and the rule for Vulkan."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def pytest_configure(config):
+    os.environ.setdefault("IREE_REPLAY_CACHE", str(config.rootpath / ".pytest_cache" / "compiled"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vulkan") and not _has_vulkan():
+        reason = "no Vulkan driver here; on Debian, install mesa-vulkan-drivers and libvulkan1"
+        # CI installs the driver, so there a skip would hide a broken set-up.
+        (pytest.fail if os.environ.get("IREE_REPLAY_TEST_ALL") else pytest.skip)(reason)
+
+
+@functools.cache
+def _has_vulkan():
+    probe = "import iree.runtime as rt; rt.get_device('vulkan')"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
