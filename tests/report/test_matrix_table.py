@@ -8,7 +8,7 @@ def test_the_table_shows_verdict_error_culprit_and_environments():
         " ".join(line.split())
         for line in samples.render(matrix_table, samples.matrix()).split("\n")
     ]
-    assert "b.ireebundle match 1.2e-6 drift 1" in lines
+    assert "b.ireebundle match 1.2e-6 drift 1 from dispatch 5" in lines
     assert "b.ireebundle on vulkan: drift: main_dispatch_5_matmul at model.mlir:6:3" in lines
     assert "Device local-task local-task vulkan" in lines
     assert not any(line.startswith("Compiler") for line in lines)

@@ -17,7 +17,7 @@ from iree_replay.cli import shared
 from iree_replay.errors import UsageError, WriteError
 from iree_replay.report.text import printable
 
-_SLOW_STEPS = ("Compiling", "Building")
+_SLOW_STEPS = ("Compiling", "Building", "Cell ")
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,17 @@ class Reporting:
     def owns_stdout(self) -> bool:
         return "-" in self.files.values()
 
-    def write(self, result: Any, terminal: Callable[[Any, TextIO], None] | None = None) -> None:
+    def write(
+        self, result: Any, terminal: Callable[[Any, TextIO], None] | None = None, **instead: Any
+    ) -> None:
+        """`instead` gives a format, by its name, another result to write."""
         if terminal is not None and not self.owns_stdout:
             terminal(result, sys.stdout)
         for name, path in self.files.items():
             write = importlib.import_module(f"iree_replay.report.{name}").write
             try:
                 with click.open_file(path, "w", encoding="utf-8", errors="replace") as stream:
-                    write(result, stream)
+                    write(instead.get(name, result), stream)
                     stream.flush()
             except OSError as error:
                 raise WriteError(f"cannot write {path}: {error.strerror}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -136,6 +137,15 @@ def as_matrix(result: Report | Matrix) -> Matrix:
         return result
     bundle = result.recorded.bundle or ""
     return matrix_of([cell_of(result, bundle, bundle, result.replayed.device)])
+
+
+def as_report(matrix: Matrix) -> Report | None:
+    """The report of a matrix of one cell, with a note of what the baseline says."""
+    (cell,) = matrix.cells
+    if cell.report is None or cell.change is None:
+        return cell.report
+    note = f"Against the baseline: {'known' if cell.known else cell.change} ({cell.change_reason})."
+    return dataclasses.replace(cell.report, notes=[note, *cell.report.notes])
 
 
 def setting(side: Side, name: str) -> str:

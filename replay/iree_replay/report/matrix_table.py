@@ -11,21 +11,16 @@ from rich.text import Text
 
 from iree_replay.drift.matrix import Cell, Matrix
 from iree_replay.report import phrases
+from iree_replay.report.terminal import COLOURS
 from iree_replay.report.text import printable
 
-_COLOURS = {
-    "match": "green",
-    "incomplete": "yellow",
-    "drift": "red",
-    "failed": "magenta",
-    "error": "red",
-}
+_COLOURS = COLOURS | {"error": "red"}
 # In a log, no name should be broken across lines.
 _UNLIMITED = 10_000
 
 
 def write(matrix: Matrix, stream: TextIO) -> None:
-    console = _console(stream)
+    console = Console(file=stream, width=None if stream.isatty() else _UNLIMITED)
     cells = _table("Bundle", *matrix.devices)
     for row in matrix.rows:
         cells.add_row(_text(row[0].name), *map(_cell, row))
@@ -38,13 +33,8 @@ def write(matrix: Matrix, stream: TextIO) -> None:
         console.print(settings, Text(), sep="\n")
     if causes := _causes(matrix):
         console.print(*causes, Text(), sep="\n", soft_wrap=True)
-    write_conclusion(matrix, stream)
-
-
-def write_conclusion(matrix: Matrix, stream: TextIO) -> None:
-    """What changed since the baseline, and the counts."""
     summary = _text(matrix.summary, "bold red" if matrix.exit_code else "bold green")
-    _console(stream).print(*map(_text, phrases.changes(matrix)), summary, sep="\n", soft_wrap=True)
+    console.print(*map(_text, phrases.changes(matrix)), summary, sep="\n", soft_wrap=True)
 
 
 def _causes(matrix: Matrix) -> list[Text]:
@@ -68,7 +58,9 @@ def _causes(matrix: Matrix) -> list[Text]:
 
 def _cell(cell: Cell) -> Text:
     mark = "known" if cell.known else phrases.change(cell) and cell.change
-    return _verdict(cell) + _text(f" {phrases.worst(cell)}".rstrip() + f" ({mark})" * bool(mark))
+    culprits = cell.report and phrases.ids(cell.report.culprits)
+    parts = phrases.worst(cell), culprits and f"from dispatch {culprits}", mark and f"({mark})"
+    return _verdict(cell) + _text("".join(f" {part}" for part in parts if part))
 
 
 def _verdict(cell: Cell) -> Text:
@@ -86,7 +78,3 @@ def _table(*headers: str) -> Table:
 
 def _text(text: str, style: str = "") -> Text:
     return Text("\n".join(map(printable, text.split("\n"))), style)
-
-
-def _console(stream: TextIO) -> Console:
-    return Console(file=stream, width=None if stream.isatty() else _UNLIMITED)

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from iree_replay.drift.findings import Report
 from iree_replay.errors import Error
-from iree_replay.options import Judging, Running
+from iree_replay.options import Judging, Level, Running
+from iree_replay.workflows.replayer import replay
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Task:
     bundle: Path
     running: Running
     judging: Judging
+    level: Level | None = None
     trace_operands: bool = False
 
 
@@ -38,11 +40,14 @@ class Local:
     jobs = 1
 
     def run(self, task: Task) -> Outcome:
-        from iree_replay.workflows.replayer import replay
-
         try:
-            return Outcome(
-                replay(task.bundle, task.running, task.judging, trace_operands=task.trace_operands)
+            report = replay(
+                task.bundle,
+                task.running,
+                task.judging,
+                level=task.level,
+                trace_operands=task.trace_operands,
             )
         except Error as error:
             return Outcome(error)
+        return Outcome(report)

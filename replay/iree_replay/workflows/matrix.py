@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +15,8 @@ from iree_replay.drift.baseline import Baseline
 from iree_replay.drift.findings import Report
 from iree_replay.drift.matrix import Cell, CellVerdict, Matrix, cell_of, matrix_of
 from iree_replay.errors import DamagedBundleError, Error, ProgramError, UsageError
-from iree_replay.options import Judging, Running
-from iree_replay.workflows.executors import Executor, Outcome, Task
+from iree_replay.workflows.cluster import connect
+from iree_replay.workflows.executors import Executor, Local, Outcome, Task
 
 SUFFIX = ".ireebundle"
 
@@ -58,36 +59,40 @@ def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def run_matrix(
+    task: Task,
     bundles: Sequence[Found],
     devices: Sequence[str],
-    running: Running,
-    judging: Judging,
-    executor: Executor,
     *,
     jobs: int | None = None,
-    baseline: Baseline | None = None,
-    trace_operands: bool = False,
+    scheduler: str | None = None,
+    baseline: Path | None = None,
     on_cell: Callable[[Cell, int, int], None] | None = None,
 ) -> Matrix:
-    """`on_cell` gets each cell as it finishes, with the number finished and the number in all."""
+    """Runs `task` with each bundle and device in place of its own.
+
+    `on_cell` gets each cell as it finishes, with the number finished and the number in all.
+    """
+    earlier = None if baseline is None else Baseline.read(baseline)
     places = [(bundle, device) for bundle in bundles for device in dict.fromkeys(devices)]
 
     def run(at: int) -> tuple[int, Cell]:
         bundle, device = places[at]
-        task = Task(
-            bundle.path, dataclasses.replace(running, device=device), judging, trace_operands
-        )
-        return at, run_cell(task, bundle.name, executor)
+        running = dataclasses.replace(task.running, device=device)
+        own = dataclasses.replace(task, bundle=bundle.path, running=running)
+        return at, run_cell(own, bundle.name, executor)
 
     finished: dict[int, Cell] = {}
-    # This pool's threads are daemons, so Ctrl-C does not wait for the cells under way.
-    with ThreadPool(min(jobs or executor.jobs, len(places))) as pool:
+    with (
+        contextlib.nullcontext(Local()) if scheduler is None else connect(scheduler) as executor,
+        # This pool's threads are daemons, so Ctrl-C does not wait for the cells under way.
+        ThreadPool(min(jobs or executor.jobs, len(places))) as pool,
+    ):
         for at, cell in pool.imap_unordered(run, range(len(places))):
             finished[at] = cell
             if on_cell:
                 on_cell(cell, len(finished), len(places))
     cells = [finished[at] for at in range(len(places))]
-    return baseline.judge(cells) if baseline else matrix_of(cells)
+    return earlier.judge(cells) if earlier else matrix_of(cells)
 
 
 def run_cell(task: Task, name: str, executor: Executor) -> Cell:
