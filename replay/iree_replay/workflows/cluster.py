@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from iree_replay.drift.findings import Report
 from iree_replay.errors import DeviceError, Error, UsageError
 from iree_replay.options import Running
 from iree_replay.version import __version__
@@ -21,6 +23,7 @@ from iree_replay.workflows.executors import Local, Outcome, Task
 
 # In seconds: between looks at who is alive, and for a scheduler or a worker to turn up.
 _POLL, _PATIENCE = 1.0, 10.0
+_ATTEMPTS = 3
 
 
 @contextlib.contextmanager
@@ -41,84 +44,100 @@ def connect(address: str) -> Iterator[Cluster]:
 
 
 class Cluster:
-    # The scheduler queues the tasks. A thread here only waits for one.
+    """Hands a cell out only when a worker is free for it.
+
+    Dask would keep queued tasks to the workers that were there when they were submitted, so one
+    that joins or restarts would stay idle.
+    """
+
+    # A thread here only waits for its cell.
     jobs = 256
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self._lock = threading.Lock()
-        self._alive: list[str] = []
+        self._freed = threading.Condition()
+        # By worker: how many cells it can run at once, and how many it has.
+        self._threads: dict[str, int] = {}
+        self._busy: collections.Counter[str] = collections.Counter()
+        # By worker and device: why it cannot run cells, or None if it can.
+        self._obstacles: dict[tuple[str, str], str | None] = {}
         self._looked = -_POLL
         # When a worker last came or went. A lost one may be about to restart.
         self._changed = time.monotonic()
-        # By worker and device: why it cannot run cells, or None if it can.
-        self._obstacles: dict[tuple[str, str], str | None] = {}
 
     def run(self, task: Task) -> Outcome:
-        import distributed
-
         task = _absolute(task)
         try:
-            while True:
-                if outcome := self._attempt(task):
-                    return outcome
+            for _ in range(_ATTEMPTS):
+                with self._free_worker(task.running) as worker:
+                    if result := self._attempt(task, worker):
+                        return Outcome(result, worker)
         except DeviceError as error:
             return Outcome(error)
-        except distributed.KilledWorker:
-            return Outcome(UsageError("each worker that ran it died; see the workers' logs"))
         except (OSError, concurrent.futures.CancelledError) as error:
             return Outcome(UsageError(f"lost the Dask scheduler: {error}; see its log"))
+        return Outcome(UsageError(f"{_ATTEMPTS} Dask workers died running it; see their logs"))
 
-    def _attempt(self, task: Task) -> Outcome | None:
-        """None if the task must be placed anew."""
-        workers = self._able(task.running)
-        if not workers:
-            time.sleep(_POLL)
-            return None
-        future = self._client.submit(_run_on_worker, task, workers=workers, pure=False)
-        # Dask moves a dead worker's task to another of `workers`, but waits for ever for the last.
+    def _attempt(self, task: Task, worker: str) -> Report | Error | None:
+        """None if the worker is lost."""
+        future = self._client.submit(_run_on_worker, task, worker, workers=[worker], pure=False)
         while True:
             try:
-                outcome: Outcome = future.result(timeout=_POLL)
-                return outcome
+                result: Report | Error = future.result(timeout=_POLL)
+                return result
             except TimeoutError:
-                with self._lock:
-                    if not set(workers) & set(self._workers()):
-                        future.cancel()
-                        return None
+                if worker not in self._workers():
+                    future.cancel()
+                    return None
+
+    @contextlib.contextmanager
+    def _free_worker(self, running: Running) -> Iterator[str]:
+        with self._freed:
+            while not (
+                free := [w for w in self._able(running) if self._busy[w] < self._threads[w]]
+            ):
+                self._freed.wait(_POLL)
+            worker = min(free, key=lambda each: self._busy[each])
+            self._busy[worker] += 1
+        try:
+            yield worker
+        finally:
+            with self._freed:
+                self._busy[worker] -= 1
+                self._freed.notify_all()
 
     def _able(self, running: Running) -> list[str]:
         """The workers that have the device. Raises once none is to be expected."""
-        device = running.device
-        with self._lock:
-            alive = self._workers()
-            if new := [worker for worker in alive if (worker, device) not in self._obstacles]:
-                answers = self._client.run(
-                    _obstacle, running, __version__, workers=new, on_error="return"
-                )
-                for worker in new:
-                    answer = answers.get(worker, "it did not answer")
-                    self._obstacles[worker, device] = answer and str(answer)
-            able = [worker for worker in alive if self._obstacles[worker, device] is None]
-            had = any(on == device and why is None for (_, on), why in self._obstacles.items())
-            if able or ((had or not alive) and time.monotonic() < self._changed + _PATIENCE):
-                return able
-            if not alive:
-                raise DeviceError("the Dask cluster has no worker; start one with `dask worker`")
-            raise DeviceError(
-                f"no Dask worker {'that is left ' * had}can use the device {device}; "
-                f"{alive[0]} says: {self._obstacles[alive[0], device]}"
+        device, alive = running.device, self._workers()
+        if new := [worker for worker in alive if (worker, device) not in self._obstacles]:
+            answers = self._client.run(
+                _obstacle, running, __version__, workers=new, on_error="return"
             )
+            for worker in new:
+                answer = answers.get(worker, "it did not answer")
+                self._obstacles[worker, device] = None if answer is None else str(answer)
+        able = [worker for worker in alive if self._obstacles[worker, device] is None]
+        if able:
+            return able
+        had = any(on == device and why is None for (_, on), why in self._obstacles.items())
+        if (had or not alive) and time.monotonic() < self._changed + _PATIENCE:
+            return []
+        if not alive:
+            raise DeviceError("the Dask cluster has no worker; start one with `dask worker`")
+        raise DeviceError(
+            f"no Dask worker {'that is left ' * had}can use the device {device}; "
+            f"{alive[0]} says: {self._obstacles[alive[0], device]}"
+        )
 
     def _workers(self) -> list[str]:
-        if self._client.status != "running":
-            raise OSError("the connection is closed")
-        if time.monotonic() > self._looked + _POLL:
-            alive = sorted(self._client.nthreads())
-            self._looked = time.monotonic()
-            if alive != self._alive:
-                self._alive, self._changed = alive, self._looked
-        return self._alive
+        with self._freed:
+            if self._client.status != "running":
+                raise OSError("the connection is closed")
+            if time.monotonic() > self._looked + _POLL:
+                threads, self._looked = self._client.nthreads(), time.monotonic()
+                if threads != self._threads:
+                    self._threads, self._changed = threads, self._looked
+            return sorted(self._threads)
 
 
 def _absolute(task: Task) -> Task:
@@ -137,16 +156,10 @@ def _absolute(task: Task) -> Task:
     return dataclasses.replace(task, bundle=task.bundle.absolute(), running=running)
 
 
-def _run_on_worker(task: Task) -> Outcome:
-    import distributed
-
-    worker = distributed.get_worker().address
+def _run_on_worker(task: Task, worker: str) -> Report | Error:
     if not task.bundle.exists():
-        problem = (
-            f"the worker {worker} finds no {task.bundle}; put it on storage that workers share"
-        )
-        return Outcome(UsageError(problem), worker)
-    return Outcome(Local().run(task).result, worker)
+        return UsageError(f"{worker} finds no {task.bundle}; put it on storage that workers share")
+    return Local().run(task).result
 
 
 async def _obstacle(running: Running, version: str) -> str | None:
