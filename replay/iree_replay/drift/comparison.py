@@ -68,6 +68,13 @@ class Comparison:
             done = len(self.dispatches.entries)
             self.skipped.append(Skipped(f"dispatches from {done} on", str(error), blocking=True))
 
+    def outputs_agree(self) -> bool:
+        """A first look, which leaves no trace in the report."""
+        skipped, notes = list(self.skipped), list(self.notes)
+        outputs, _ = self._compare_calls()
+        self.skipped, self.notes = skipped, notes
+        return all(each.difference.within_tolerance for each in outputs)
+
     def report(self, paths: Paths) -> Report:
         outputs, expected = self._compare_calls()
         outputs_agree = all(each.difference.within_tolerance for each in outputs)

@@ -48,8 +48,6 @@ class Case:
     notable: bool
     # A differing operand that no difference before it accounts for.
     stray: int | None = None
-    # Whether the two runs were the same up to here.
-    earliest: bool = False
 
     status: Status = "differs"
     own_error: Difference | None = None
@@ -57,11 +55,12 @@ class Case:
     reproduces_alone: bool | None = None
     explanation: str | None = None
     referee: RefereeReport = field(default_factory=RefereeReport)
-    # Gives one result as recorded, as replayed, and by the referee.
-    evidence: Callable[[], tuple[Tensor, Tensor, Tensor | None]] | None = None
+    # One result as recorded, as replayed, and by the referee. At least two are there.
+    evidence: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None
 
     def acquit(self) -> None:
         """The dispatch adds no error of its own."""
+        self.explanation = None
         within = self.difference.within_tolerance
         self.status = (
             "identical" if self.difference.identical else "close" if within else "inherited"
@@ -72,7 +71,7 @@ class Case:
             self.first,
             self.occurrence,
             self.status,
-            self.second,
+            None if self.second is self.first else self.second,
             self.difference,
             self.incoming,
             self,
@@ -89,6 +88,8 @@ def describe(
     case: Case | None = None,
 ) -> DispatchReport:
     largest = difference.max_abs_error if difference else math.inf
+    if case and case.status == "introduced" and case.own_error and not largest:
+        largest = case.own_error.max_abs_error  # Tracing hid it.
     gain = None
     if difference and incoming and incoming.relative_l2 and math.isfinite(difference.relative_l2):
         gain = difference.relative_l2 / incoming.relative_l2
@@ -140,6 +141,40 @@ class Dispatches:
     def cases(self) -> list[Case]:
         return [entry for entry in self.entries if isinstance(entry, Case)]
 
+    def entries_by_id(self, *, replayed: bool) -> dict[int, DispatchReport | Case]:
+        if not replayed:
+            return dict(enumerate(self.entries))
+        ids = ((e.second.id if isinstance(e, Case) else e.replayed_id, e) for e in self.entries)
+        return {at: entry for at, entry in ids if at is not None}
+
+    def reopen(self, entry: DispatchReport | Case) -> Case:
+        """Makes a case of a pair that agreed."""
+        if isinstance(entry, Case):
+            return entry
+        assert entry.replayed_id is not None and entry.difference is not None
+        a, b = self.first.execution(entry.id), self.second.execution(entry.replayed_id)
+        case = Case(
+            a, b, entry.occurrence, "direct", entry.difference, own_allowance(a), None, False
+        )
+        self.entries[entry.id] = case
+        return case
+
+    def reopen_unpaired(self, execution: Execution, difference: Difference) -> Case:
+        """Makes a case of a dispatch that has no twin, and so stands on both sides of it."""
+        occurrence, own = self.entries[execution.id].occurrence, own_allowance(execution)
+        case = Case(execution, execution, occurrence, "direct", difference, own, None, True)
+        self.entries[execution.id] = case
+        self.lacking -= 1
+        return case
+
+    def excuse(self, case: Case, allowance: float) -> None:
+        """The kernel magnifies rounding up to `allowance`, which an output of its may then show."""
+        case.acquit()
+        case.explanation = "On these inputs its terms cancel, which magnifies rounding."
+        for ref in case.first.record.results or ():
+            if error := self.errors.get(ref.digest):
+                self.errors[ref.digest] = error | Error(combined(allowance, error.allowance))
+
     def examine(self, progress: Callable[[str], None]) -> None:
         others = {scope.identity: scope for scope in self.second.traced}
         occurrences = Occurrences(), Occurrences()
@@ -184,7 +219,6 @@ class Dispatches:
     def _compare(
         self, a: Execution, b: Execution, occurrence: int, basis: str
     ) -> DispatchReport | Case:
-        earliest = self.worst is None
         incoming, stray = self._incoming(a, b, basis == "direct")
         own = max(own_allowance(a), own_allowance(b))
         allowance = combined(own, incoming.allowance if incoming else 0.0)
@@ -203,7 +237,7 @@ class Dispatches:
         altered = a.record.altered or b.record.altered
         if notable or altered or not worst.within_tolerance or (incoming and incoming.beyond):
             self._stopped = self._fail_fast and not worst.within_tolerance and basis != "guessed"
-            return Case(a, b, occurrence, basis, worst, own, incoming, notable, stray, earliest)
+            return Case(a, b, occurrence, basis, worst, own, incoming, notable, stray)
         return describe(
             a, occurrence, "identical" if worst.identical else "close", b, worst, incoming
         )

@@ -24,27 +24,24 @@ _LARGEST = 1e9  # Stands for a NaN or an infinity that has moved.
 
 
 def kernel_report(cases: list[Case], first: BundleReader, second: BundleReader) -> KernelReport:
-    """`cases` are one kernel's guilty executions. The first stands for them all."""
-    case = cases[0]
-    tensors = case.evidence() if case.evidence else _stored(case, first, second)
+    """`cases` are one kernel's guilty executions. One stands for them all."""
+    case = next((each for each in cases if each.evidence), cases[0])
+    tensors = case.evidence or _stored(case, first, second) or ()
+    present = [each for each in tensors if each is not None]
     elements, error_map = [], None
-    if tensors is not None and tensors[0].size and tensors[0].data.size == tensors[1].data.size:
-        recorded, replayed, referee = tensors
-        replayed = Tensor(recorded.element, recorded.shape, replayed.data)
-        errors = _scaled_errors(recorded, replayed)
-        error_map = _error_map(errors, recorded.shape)
+    if len(present) > 1 and present[0].size == present[1].size > 0:
+        shape = present[0].shape
+        errors = _scaled_errors(present[0], present[1])
+        error_map = _error_map(errors, shape)
         count = min(_WORST, errors.size)
         worst = np.argpartition(errors, errors.size - count)[errors.size - count :].tolist()
-        elements = [
-            Element(
-                [int(index) for index in np.unravel_index(at, recorded.shape)],
-                _text(recorded, at),
-                _text(replayed, at),
-                _text(referee, at) if referee is not None and referee.size == errors.size else None,
-            )
-            for at in sorted(worst, key=lambda at: (-errors[at], at))
-            if errors[at]
-        ]
+        for at in sorted(worst, key=lambda at: (-errors[at], at)):
+            texts = [
+                _text(each, at) if each and each.size == errors.size else "" for each in tensors
+            ]
+            position = [int(index) for index in np.unravel_index(at, shape)]
+            if errors[at]:
+                elements.append(Element(position, texts[0], texts[1], texts[2] or None))
     kernel = case.first.kernel
     accumulator = kernel.accumulator if kernel else None
     return KernelReport(
@@ -80,6 +77,8 @@ def _stored(
 
 def _scaled_errors(first: Tensor, second: Tensor) -> NDArray[np.float32]:
     ours, theirs = first.array.reshape(-1)[: first.size], second.array.reshape(-1)[: first.size]
+    if first.element.is_integer:
+        theirs = theirs.view(ours.dtype) if theirs.itemsize == ours.itemsize else theirs
     wide = np.complex128 if first.element.is_complex else np.float64
     scale = magnitude(components(ours)) if first.element.is_float else 1.0
     errors = np.empty(ours.size, np.float32)

@@ -11,6 +11,7 @@ import re
 import numpy as np
 
 from iree_replay.bundle.reader import BundleReader
+from iree_replay.bundle.records import Kernel
 from iree_replay.drift.dispatches import Case, Dispatches, Error
 from iree_replay.drift.metrics import measure
 from iree_replay.drift.tolerance import Rule
@@ -30,6 +31,7 @@ def infer(case: Case, dispatches: Dispatches) -> None:
     if not case.notable:
         case.acquit()
     elif case.basis != "direct" and not same_computation(case, dispatches):
+        case.basis = "guessed"  # Near values alone do not show that the two mean the same.
         case.status = "close" if difference.within_tolerance else "differs"
     elif case.incoming is None:
         case.status = "introduced"
@@ -37,7 +39,7 @@ def infer(case: Case, dispatches: Dispatches) -> None:
         if difference.estimated:
             case.explanation = "All before it was identical; its results are judged by statistics."
     elif case.stray is not None or _differing_constant(case, dispatches) is not None:
-        explain_stray(case, dispatches)
+        check_operands(case, dispatches)
     elif unexplained(case, case.incoming):
         case.status = "introduced"
         case.explanation = "Its inputs were too close to explain the difference in its results."
@@ -45,11 +47,32 @@ def infer(case: Case, dispatches: Dispatches) -> None:
         case.status = "close" if difference.within_tolerance else "differs"
 
 
-def explain_stray(case: Case, dispatches: Dispatches) -> None:
+def settle_innocent(case: Case, dispatches: Dispatches) -> None:
+    """Each side's kernel does what its own IR says."""
+    case.acquit()
+    check_operands(case, dispatches)
+    if case.status != "inherited" or case.basis == "guessed":
+        return
+    if case.incoming is None and not dispatches.tolerance.adaptive:
+        case.status = "introduced"
+        case.explanation = "Its inputs were identical, and the builds round differently."
+    elif case.incoming is None or (
+        dispatches.tolerance.adaptive and unexplained(case, case.incoming)
+    ):
+        case.status = "differs"
+        case.explanation = (
+            "Each build's kernel does what its own IR says, yet its inputs do not explain the "
+            "difference. The builds may disagree on the IR itself."
+        )
+
+
+def check_operands(case: Case, dispatches: Dispatches) -> None:
+    """Says so if the difference came in through an operand that no dispatch made."""
     constant = _differing_constant(case, dispatches)
     position = case.stray if constant is None else constant
     operands = case.first.record.operands
-    assert position is not None and operands is not None
+    if position is None or operands is None or not case.notable:
+        return
     weights = {e.digest: e.key for p in dispatches.first.parameters.values() for e in p.entries}
     case.status = "differs"
     if key := weights.get(operands[position].digest):
@@ -62,6 +85,11 @@ def explain_stray(case: Case, dispatches: Dispatches) -> None:
             f"Its operand {position} already differs, though no traced dispatch made it so. Look "
             "at what lies between dispatches: a copy, a fill, an upload, an untraced loop."
         )
+
+
+def has_steps(kernel: Kernel) -> bool:
+    """Whether it rounds, compares or selects, so that a tiny change in can be a large one out."""
+    return any(map(_STEPS.search, kernel.operations))
 
 
 def unexplained(case: Case, incoming: Error) -> bool:
@@ -81,9 +109,7 @@ def unexplained(case: Case, incoming: Error) -> bool:
     operations = " ".join(kernel.operations) if kernel else ""
     if "softmax" not in case.first.name and any(map(_POLES.search, operations.split())):
         return False
-    steps = (
-        any(map(_STEPS.search, operations.split())) if kernel else "matmul" not in case.first.name
-    )
+    steps = has_steps(kernel) if kernel else "matmul" not in case.first.name
     share, count = difference.mismatched_share or 0.0, difference.mismatched or 0
     if steps and (share < _STEP_SHARE or count < _STEP_ELEMENTS):
         return False
@@ -127,6 +153,7 @@ def _differing_constant(case: Case, dispatches: Dispatches) -> int | None:
     if site is None or ours is None or theirs is None or case.basis != "direct":
         return None
     for position, (operand, a, b) in enumerate(zip(site.operands, ours, theirs, strict=False)):
-        if operand.constant and a.digest != b.digest and a.digest not in dispatches.computed:
+        error = dispatches.errors.get(a.digest) if a.digest != b.digest else None
+        if operand.constant and error and error.notable and a.digest not in dispatches.computed:
             return position
     return None

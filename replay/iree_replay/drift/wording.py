@@ -26,6 +26,26 @@ def altered(operand: int, side: SideName) -> str:
     )
 
 
+def tried_alone(side: SideName, wrong: bool) -> str:
+    if wrong:
+        return f"Run alone on the {side} side's device, the kernel is wrong too."
+    return f"On the {side} side it is wrong in the program, but right alone. {OUTSIDE_KERNELS}"
+
+
+def unconfirmed(reason: str, extract: str) -> str:
+    return (
+        f"The result first goes wrong here, but the kernel is unconfirmed: {reason}. To confirm "
+        f"it, make a repro with `{extract} -o repro` and run repro/run.sh where it went wrong."
+    )
+
+
+def untried(side: SideName, reason: str) -> str:
+    return (
+        f"The kernels of the {side} side are unconfirmed: {reason}. Where it is, "
+        "`iree-replay run` on the same bundle tries each of them alone."
+    )
+
+
 def tracing_notes(changes: list[list[OutputReport] | None]) -> list[str]:
     return [
         f"Tracing changes the result on the {side} side: {found[0].name} of call {found[0].call} "
@@ -51,11 +71,16 @@ def dispatch_gaps(dispatches: Dispatches, entries: list[DispatchReport]) -> Iter
     for number, reason in (
         (dispatches.filtered, "left out by the capture filters"),
         (dispatches.lacking, twinless),
-        (dispatches.unexamined, "--fail-fast stopped before them"),
         (estimated, "compared by statistics only, which miss a small error in a few elements"),
     ):
         if number:
             yield Skipped(count(number, "dispatch"), reason)
+    if dispatches.unexamined:
+        # What stopped it may have proved harmless, and then the rest decides the verdict.
+        open_ = not any(entry.status in ("introduced", "differs") for entry in entries)
+        yield Skipped(
+            count(dispatches.unexamined, "dispatch"), "--fail-fast stopped before them", open_
+        )
     if extra := len(dispatches.second_only):
         yield Skipped(f"{count(extra, 'dispatch')} of the replayed side", twinless)
 

@@ -59,12 +59,16 @@ def difference(d: Difference) -> str:
 
 
 def referee(found: RefereeReport) -> str:
+    if (found.recorded is None) != (found.replayed is None):
+        off = found.recorded or found.replayed
+        assert off is not None
+        return f"Against the referee ({found.method}), it is off by {number(off.scaled_error)}."
     if found.recorded is None or found.replayed is None:
         return f"No referee: {found.problem.rstrip('.')}." if found.problem else ""
     return (
         f"Against the referee ({found.method}), the recorded side is off by "
         f"{number(found.recorded.scaled_error)} and the replayed side by "
-        f"{number(found.replayed.scaled_error)}."
+        f"{number(found.replayed.scaled_error)}.{' It cannot tell.' * bool(found.problem)}"
     )
 
 

@@ -58,6 +58,12 @@ class Tensor:
             return self.data
         return self.data.view(element.dtype).reshape(self.shape)
 
+    def retyped(self, declared: ElementType) -> Tensor:
+        """Floats that the HAL has no code for come from a device as integers."""
+        if declared.hal_code == declared.code:
+            return self
+        return Tensor(declared, self.shape, self.data, self.container)
+
     @staticmethod
     def from_array(values: ArrayLike, element: ElementType | None = None) -> Tensor:
         """Takes an array of any layout or byte order, converted to `element` if one is given."""

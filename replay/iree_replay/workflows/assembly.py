@@ -261,11 +261,7 @@ def _arrive(program: _Program, operand: Operand, tensor: Tensor) -> _Value:
 
 
 def _typed(tensor: Tensor, operand: Operand) -> Tensor:
-    """Floats that the HAL has no code for are traced as integers."""
-    element = operand.type.element
-    if element.hal_code == element.code:
-        return tensor
-    return dataclasses.replace(tensor, element=element)
+    return tensor.retyped(operand.type.element)
 
 
 def _signed(high: int, low: int) -> int:

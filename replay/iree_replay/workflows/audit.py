@@ -1,0 +1,203 @@
+"""Blame between builds whose kernels differ: each side answers to its own referee.
+
+A kernel is named for missing what its own IR gives on its own inputs, never for differing from
+its twin. So a wrong pairing cannot make a culprit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from iree_replay.bundle.reader import Execution
+from iree_replay.bundle.records import TensorRef, tensors_in
+from iree_replay.drift import inference, ruling
+from iree_replay.drift.dispatches import Case
+from iree_replay.drift.findings import Difference, RefereeReport, Skipped
+from iree_replay.drift.metrics import severity
+from iree_replay.drift.tolerance import CAP, own_allowance
+from iree_replay.drift.wording import count
+from iree_replay.options import Tolerance
+from iree_replay.values.tensor import Tensor
+from iree_replay.workflows import progress
+from iree_replay.workflows.alone import Inputs, NotAloneError, inputs_of, results_of
+from iree_replay.workflows.parties import Parties, Party
+
+
+@dataclass(frozen=True)
+class _Audit:
+    party: Party
+    execution: Execution
+    inputs: Inputs
+    results: list[Tensor]
+    method: str
+    truth: list[Tensor]
+    distance: Difference
+    # What rounding explains of that distance.
+    allowance: float
+
+    @property
+    def failed(self) -> bool:
+        return not self.distance.within_tolerance
+
+
+def audit(parties: Parties, cases: list[Case]) -> None:
+    parties.recorded.referee.prepare(case.first for case in cases)
+    parties.replayed.referee.prepare(case.second for case in cases)
+    problems = []
+    for case in cases:
+        progress.step(f"Checking dispatch {case.first.id} against the referee")
+        try:
+            _judge(
+                parties,
+                case,
+                _audit(parties.recorded, case.first),
+                _audit(parties.replayed, case.second),
+            )
+        except NotAloneError as error:
+            case.referee = RefereeReport(problem=str(error))
+            problems.append(str(error))
+    if problems:
+        parties.comparison.skipped.append(
+            Skipped(f"{count(len(problems), 'dispatch')} alone", problems[0])
+        )
+    if not parties.dispatches.direct:
+        _audit_unpaired(parties, cases)
+
+
+def _audit(party: Party, execution: Execution) -> _Audit:
+    inputs, results = inputs_of(party.bundle, execution), results_of(party.bundle, execution)
+    audits = []
+    for answer in party.referee.answers(execution, inputs):
+        right, allowance = ruling.rounded(answer.results, results), own_allowance(execution)
+        distance = ruling.compare(right, results, Tolerance(), allowance)
+        if not distance.within_tolerance and distance.scaled_error <= CAP:
+            allowance = party.referee.allowance(execution, inputs, answer, allowance)
+            distance = ruling.compare(right, results, Tolerance(), allowance)
+        audits.append(
+            _Audit(
+                party,
+                execution,
+                inputs,
+                results,
+                answer.method,
+                answer.results,
+                distance,
+                allowance,
+            )
+        )
+        if distance.within_tolerance:
+            return audits[-1]
+    return audits[0]
+
+
+def _judge(parties: Parties, case: Case, ours: _Audit, theirs: _Audit) -> None:
+    guilty = [
+        each for each, other in ((ours, theirs), (theirs, ours)) if _guilty(case, each, other)
+    ]
+    case.own_error = max((each.distance for each in guilty or (ours, theirs)), key=severity)
+    if not guilty:
+        allowance = max(ours.allowance, theirs.allowance)
+        if (
+            allowance > case.own
+            and parties.tolerance.adaptive
+            and not parties.differ(ours.results, theirs.results, allowance)
+        ):
+            parties.dispatches.excuse(case, allowance)
+        else:
+            inference.settle_innocent(case, parties.dispatches)
+        return
+    wrong = guilty[0]
+    case.wrong_side = "both" if len(guilty) > 1 else wrong.party.name
+    case.referee = RefereeReport(wrong.method, ours.distance, theirs.distance)
+    parties.convict(case, ours.results, theirs.results, wrong.truth)
+    _confirm(parties, case, guilty[-1])
+    if case.incoming is None:
+        case.explanation = f"Its inputs were identical on both sides. {case.explanation}"
+
+
+def _guilty(case: Case, own: _Audit, other: _Audit) -> bool:
+    if not own.failed or not case.notable:
+        return False
+    tainted = case.incoming is not None and case.incoming.notable
+    # On inputs that an earlier fault blew up, f32 overflows where the referee's f64 does not.
+    if tainted and not math.isfinite(own.distance.scaled_error):
+        return not (other.failed or _wild(own.execution, other.execution))
+    if other.failed and case.incoming is not None:
+        # A weakness that both builds share does not explain why they differ.
+        return own.distance.scaled_error > 4 * other.distance.scaled_error or not (
+            tainted or case.basis == "guessed" or case.difference.within_tolerance
+        )
+    return True
+
+
+def _wild(own: Execution, other: Execution) -> bool:
+    def extent(execution: Execution) -> tuple[int, float]:
+        found = [ref.statistics for ref in execution.record.operands or ()]
+        peak = max((max(-each.minimum, each.maximum) for each in found), default=0.0)
+        return sum(each.nans + each.infinities for each in found), peak
+
+    (nonfinite, peak), (usual_nonfinite, usual_peak) = extent(own), extent(other)
+    return nonfinite > usual_nonfinite or peak > 4 * usual_peak
+
+
+def _confirm(parties: Parties, case: Case, wrong: _Audit) -> None:
+    right = ruling.rounded(wrong.truth, wrong.results)
+    parties.confirm(case, wrong.party, wrong.execution, wrong.inputs, right)
+
+
+def _audit_unpaired(parties: Parties, cases: list[Case]) -> None:
+    """Follows each difference that is still unexplained back through dispatches with no twin."""
+    dispatches = parties.dispatches
+    open_cases = [c for c in cases if c.status in ("inherited", "differs") and c.basis != "guessed"]
+    drifted = not parties.comparison.outputs_agree()
+    open_cases += [
+        c for c in cases if c.basis == "guessed" and c.status != "introduced" and drifted
+    ]
+    for side, party in enumerate((parties.recorded, parties.replayed)):
+        makers, seen = dispatches.unpaired_makers[side], set()
+        starts: list[tuple[Case | None, Iterable[TensorRef]]] = [
+            (case, (case.first, case.second)[side].record.operands or ()) for case in open_cases
+        ]
+        starts += [
+            (None, tensors_in(s.end.results)) for s in party.bundle.traced if s.end and drifted
+        ]
+        suspects = []
+        for case, refs in starts:
+            waiting = list(refs)
+            while waiting:
+                maker = makers.get(waiting.pop().digest)
+                if maker is not None and maker.id not in seen:
+                    seen.add(maker.id)
+                    suspects.append((maker, case))
+                    waiting += maker.record.operands or ()
+        party.referee.prepare(maker for maker, _ in suspects)
+        for maker, case in sorted(suspects, key=lambda pair: pair[0].id):
+            try:
+                found = _audit(party, maker)
+            except NotAloneError:
+                continue
+            tainted = any(r.statistics.nans for r in maker.record.operands or ())
+            if found.failed and not tainted:
+                _convict_unpaired(parties, found, case)
+
+
+def _convict_unpaired(parties: Parties, found: _Audit, consumer: Case | None) -> None:
+    maker, party = found.execution, found.party
+    origin = f"dispatch {maker.id}, {maker.name}, which only the {party.name} build has"
+    if party is parties.recorded:
+        case = parties.dispatches.reopen_unpaired(maker, found.distance)
+        case.referee = RefereeReport(found.method, found.distance, None)
+        parties.convict(case, found.results, None, found.truth)
+    elif consumer is not None and consumer.status != "introduced":
+        # Culprits are listed by the recorded side's ids, so its consumer stands for it.
+        case = consumer
+        case.referee = RefereeReport(found.method, None, found.distance)
+        parties.convict(case, None, found.results, found.truth)
+    else:
+        parties.comparison.notes.append(f"The referee finds fault with {origin}.")
+        return
+    case.own_error, case.wrong_side = found.distance, party.name
+    _confirm(parties, case, found)
+    case.explanation = f"The error comes from {origin}. {case.explanation}"
