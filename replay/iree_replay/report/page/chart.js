@@ -1,9 +1,9 @@
 // Error against dispatch order. Each series is one path, so that 10,000 points cost little.
 
-const CHART = { height: 290, left: 50, right: 14, top: 22, bottom: 26, lane: 24, maxDecades: 14 };
+const CHART = { left: 50, right: 14, top: 22, bottom: 26, lane: 24, maxDecades: 14 };
 
 // A log scale, with a lane below for no error and, where needed, one above for NaN and infinity.
-function errorScale(rows) {
+function errorScale(rows, height) {
   let least = Infinity, most = 0, infinite = false;
   for (const row of rows) {
     for (const value of [row.total?.scaled, row.total?.allowed, row.own?.scaled]) {
@@ -15,7 +15,7 @@ function errorScale(rows) {
   // Garbage can be 1e38 times too large, which would flatten all the rest.
   const high = Math.min(Math.ceil(Math.log10(most)), 6);
   const low = Math.max(Math.min(Math.floor(Math.log10(least)), high - 3), high - CHART.maxDecades);
-  const zero = CHART.height - CHART.bottom - 8;
+  const zero = height - CHART.bottom - 8;
   const bottom = zero - CHART.lane, top = CHART.top + (infinite ? CHART.lane : 0);
   const y = (value) => {
     if (value === 0) return zero;
@@ -24,7 +24,7 @@ function errorScale(rows) {
     return (bottom - Math.min(1, Math.max(0, part)) * (bottom - top)).toFixed(1);
   };
   const ticks = [[0, "0"]];
-  for (let power = high; power >= low; power -= high - low > 9 ? 2 : 1) {
+  for (let power = high; power >= low; power -= (bottom - top) / (high - low) < 18 ? 2 : 1) {
     ticks.push([10 ** power, (power === high && most > 10 ** high ? "≥" : "") + (power ? `1e${power}` : "1")]);
   }
   if (infinite) ticks.push([Infinity, "NaN, inf"]);
@@ -36,11 +36,11 @@ function tickStep(span, room) {
   return unit * [1, 2, 5, 10].find((factor) => unit * factor >= rough);
 }
 
-function drawChart(rows, width) {
-  const { y, ticks, zero } = errorScale(rows);
+function drawChart(rows, width, height) {
+  const { y, ticks, zero } = errorScale(rows, height);
   const first = rows[0].id, step = (width - CHART.left - CHART.right) / rows.length;
   const x = (row, offset = 0.5) => (CHART.left + (row.id - first + offset) * step).toFixed(1);
-  const picture = svg("svg", { width, height: CHART.height, role: "img", "aria-label": "Error by dispatch" });
+  const picture = svg("svg", { width, height, role: "img", "aria-label": "Error by dispatch" });
   const add = (tag, attributes, ...children) => picture.appendChild(svg(tag, attributes, ...children));
   const path = (name, parts, size) => add("path", { class: name, d: parts.join(""), ...(size && { "stroke-width": size }) });
   const dots = (name, which, value, size) => path(`dots ${name}`, which.map((row) => `M${x(row)} ${y(value(row))}h0`), size);
@@ -54,7 +54,7 @@ function drawChart(rows, width) {
   }
   const every = tickStep(rows.length, width / 80);
   for (const row of rows.filter((each) => each.id % every === 0)) {
-    add("text", { x: x(row), y: CHART.height - 10, "text-anchor": "middle" }, row.id.toLocaleString("en"));
+    add("text", { x: x(row), y: height - 10, "text-anchor": "middle" }, row.id.toLocaleString("en"));
   }
   path("tolerance", bounded.map((row, at) => `${follows(bounded, at) ? "L" : "M"}${x(row, 0)} ${y(row.total.allowed)}H${x(row, 1)}`));
 
@@ -95,7 +95,7 @@ function mountChart(node, rows, onPick) {
   let view, shown = rows, anchor = null;
   const ordered = (a, b) => (a.id < b.id ? [a, b] : [b, a]);
   const draw = () => {
-    view = drawChart(shown, node.clientWidth);
+    view = drawChart(shown, node.clientWidth, rows.length < 8 ? 200 : 290);
     node.replaceChildren(view.picture);
   };
   onWidth(node, draw);

@@ -1,6 +1,6 @@
 // Where a tensor is wrong. Its colours are those of the histogram beside it.
 
-const HEATMAP = { height: 250, left: 46, bottom: 20, largestCell: 64 };
+const HEATMAP = { height: 250, left: 40, bottom: 20, largestCell: 120 };
 
 function decade(error) {
   return error ? Math.min(10, Math.max(1, Math.floor(Math.log10(error) + 1e-9) + 10)) : 0;
@@ -21,7 +21,7 @@ function mountHeatmap(node, { rows, columns, cells }) {
     cells.forEach((line, y) => line.forEach((error, x) => paths[decade(error)].push(`M${x} ${y}h1v1h-1z`)));
     const grid = svg(
       "g",
-      { transform: `translate(${left}) scale(${width / across} ${height / down})` },
+      { class: Math.min(width / across, height / down) >= 8 ? "ruled" : "", transform: `translate(${left}) scale(${width / across} ${height / down})` },
       ...paths.map((parts, at) => svg("path", { class: `decade${at}`, d: parts.join("") })),
     );
     const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text.toLocaleString("en"));

@@ -1,4 +1,4 @@
-const MLIR_TOKENS = /(%[\w$.#-]+)|(tensor<[^<>]*>|\b(?:[su]?i|b?f)\d+\b|\bindex\b)|((?<![\w!#.])[a-z_]+\.[a-z_.0-9]+)|("[^"\n]*")/;
+const MLIR_TOKENS = /(%[\w$.#-]+)|((?:!\w+\.v)?tensor<[^<>]*>|\b(?:[su]?i|b?f)\d+\b|\bindex\b)|((?<![\w!#.])[a-z_]+\.[a-z_.0-9]+)|("[^"\n]*")/;
 
 function highlight(node) {
   // Splitting gives the text between tokens, then each of the four groups, in turn.
