@@ -23,3 +23,10 @@ def pytest_runtest_setup(item):
 def _has_vulkan():
     probe = "import iree.runtime as rt; rt.get_device('vulkan')"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
