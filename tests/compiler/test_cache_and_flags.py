@@ -1,0 +1,66 @@
+import concurrent.futures
+
+import pytest
+
+from iree_replay.compiler import cache, flags, targets
+from iree_replay.compiler.tool import Compiler
+from iree_replay.errors import UsageError
+from iree_replay.options import Build
+from tests.support import LAYERS
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("IREE_REPLAY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_racing_writers_leave_one_whole_entry(folder):
+    data = bytes(range(256)) * 4096
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: cache.cached(["key"], lambda: data), range(32))) == {data}
+    assert len(list(folder.iterdir())) == 1 and cache.cached(["key"], pytest.fail) == data
+
+
+def test_a_damaged_entry_is_made_again(folder):
+    cache.cached(["key"], lambda: b"first")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cache.cached(["key"], lambda: b"second") == b"second"
+
+
+def test_the_cache_tells_text_flags_and_compilers_apart(folder, tmp_path):
+    log, wrapper = tmp_path / "log", tmp_path / "compile"
+
+    def compiles(text, *more, comment=""):
+        wrapper.write_text(
+            f'#!/bin/sh\n#{comment}\necho "$1" >> {log}\nexec {Compiler().path} "$@"\n'
+        )
+        wrapper.chmod(0o755)
+        log.write_text("")
+        Compiler(str(wrapper)).compile(text, "m.mlir", ["--compile-to=input", *more])
+        return "m.mlir" in log.read_text()
+
+    text = LAYERS.read_bytes()
+    assert compiles(text) and not compiles(text)
+    assert compiles(text + b"\n") and compiles(text, "--iree-opt-level=O3")
+    assert compiles(text, comment="another build")
+
+
+def test_a_flag_overrides_and_drops_stored_ones_by_name():
+    stored = ["--iree-opt-level=O1", "--iree-opt-data-tiling", "--iree-opt-const-eval=false"]
+    build = Build(("--iree-opt-level=O3",), ("--iree-opt-data-tiling",))
+    assert flags.merge(stored, build) == ("--iree-opt-const-eval=false", "--iree-opt-level=O3")
+    with pytest.raises(UsageError, match="--compile-to=flow"):
+        flags.merge([], Build(("--compile-to=flow",)))
+
+
+def test_target_flags_apply_to_their_own_target_and_program_flags_to_all():
+    given = [
+        "--iree-vulkan-target=rdna3",
+        "--iree-llvmcpu-target-cpu=generic",
+        "--iree-opt-level=O2",
+    ]
+    assert targets.choose("vulkan://0", given).own == (given[0], given[2])
+    assert targets.choose("local-sync", given).own == (given[1], given[2])
+    assert "--iree-llvmcpu-target-cpu=host" in targets.choose("local-task", given[2:]).flags

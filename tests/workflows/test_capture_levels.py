@@ -1,0 +1,65 @@
+import shlex
+
+import pytest
+
+import iree_replay
+from tests.support import cli, cli_json, layers_line, record_layers, statuses
+from tools.plant_fault import make_wrapper
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def kept(path):
+    return [
+        each.id for each in iree_replay.open_bundle(path).dispatches if each.operands is not None
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "ids"),
+    [
+        ({"kernels": "softmax"}, [1, 4, 7]),
+        ({"dispatches": ["2-3", "8-"]}, [2, 3, 8]),
+        ({"calls": "1"}, [3, 4, 5]),
+        ({"calls": "1-", "kernels": "matmul", "capture": "stats"}, [3, 5, 6, 8]),
+        ({"capture": "stats"}, []),
+    ],
+)
+def test_filters_keep_a_part_and_leave_the_ids_alone(options, ids):
+    whole = iree_replay.open_bundle(record_layers("whole.ireebundle", calls=3))
+    part = iree_replay.open_bundle(record_layers("a.ireebundle", calls=3, **options))
+    assert kept("a.ireebundle") == ids
+    assert [each.name for each in part.dispatches] == [each.name for each in whole.dispatches]
+    for at in ids:
+        for ours, theirs in zip(
+            part.dispatches[at].operands, whole.dispatches[at].operands, strict=True
+        ):
+            assert (ours.numpy() == theirs.numpy()).all()
+    report = iree_replay.replay("a.ireebundle")
+    untraced = 0 if "capture" in options else 9 - len(ids)
+    assert report.verdict == "match" and statuses(report).count("unpaired") == untraced
+    assert not untraced or "filters" in report.not_compared[0].reason
+
+
+def test_io_keeps_calls_only_and_still_sees_a_fault():
+    bundle = record_layers("a.ireebundle", capture="io")
+    assert len(iree_replay.open_bundle(bundle).dispatches) == 0
+    report = iree_replay.replay(bundle, compiler=make_wrapper("compile", "element:softmax"))
+    assert report.verdict == "drift" and "--capture full" in report.next_commands[0]
+
+
+def test_stats_finds_where_drift_starts_and_prints_the_flags_that_capture_it(here):
+    line, compiler = layers_line(here), make_wrapper("compile", "element:softmax")
+    cli("record", *line, "--capture=stats", "-o", "stats.ireebundle")
+    report = cli_json("run", "stats.ireebundle", "--compiler", compiler, expect=1)
+    assert statuses(report)[:2] == ["identical", "introduced"]
+    assert report["dispatches"][1]["difference"]["estimated"]
+    flags = shlex.split(report["next_commands"][0].partition("...")[2])
+    cli("record", *line, *flags, "-o", "part.ireebundle")
+    report = cli_json("run", "part.ireebundle", "--compiler", compiler, expect=1)
+    assert report["culprits"] == [1] and report["dispatches"][1]["wrong_side"] == "replayed"
+
+
+def test_tracing_each_use_raises_no_alarm_on_a_healthy_run():
+    report = iree_replay.replay(record_layers("a.ireebundle", trace_operands=True))
+    assert statuses(report) == ["identical"] * 3
