@@ -13,10 +13,13 @@ import xxhash
 import zstandard
 
 from iree_replay.bundle import records as r
+from iree_replay.bundle import traces
 from iree_replay.bundle.statistics import summarize
 from iree_replay.bundle.writer import BundleWriter
+from iree_replay.options import Level
 from iree_replay.values.elements import ElementType
-from iree_replay.values.tensor import Tensor
+from iree_replay.values.signature import SlotType
+from iree_replay.values.tensor import Container, Tensor
 from tests.bundle import builders as b
 
 TEXT = (Path(__file__).parents[2] / "formats" / "bundle.md").read_text(encoding="utf-8")
@@ -193,13 +196,36 @@ def test_the_text_is_enough_to_compute_a_sketch():
     assert struct.unpack("<31d", found) == pytest.approx(expected)
 
 
-def test_the_text_gives_every_field_of_every_record():
+def test_the_text_gives_every_field_of_every_record_with_its_default():
+    """A default is never stored, so changing one would change what old bundles say."""
+
+    def coded(field):
+        if field.default_factory is not dataclasses.MISSING:
+            return plain(field.default_factory())
+        return "*required*" if field.default is dataclasses.MISSING else plain(field.default)
+
+    def told(kind, text):
+        return text if text == "*required*" else complete(kind, default_of(kind, text))
+
     found, pending = {}, [kind for kind in vars(r).values() if dataclasses.is_dataclass(kind)]
     while pending:
         kind = pending.pop()
         pending += typing.get_args(kind)
         if dataclasses.is_dataclass(kind) and kind not in (ElementType, r.Scalar, r.Opaque):
             hints = typing.get_type_hints(kind, localns={"Stored": object})
-            found[kind.__name__] = {field.name for field in dataclasses.fields(kind)}
+            found[kind.__name__] = {field.name: coded(field) for field in dataclasses.fields(kind)}
             pending += hints.values()
-    assert {name: set(fields) for name, fields in TABLES.items()} == found
+    assert found == {
+        record: {name: told(*rest) for name, rest in fields.items()}
+        for record, fields in TABLES.items()
+    }
+
+
+def test_the_text_gives_every_trace_key_and_every_fixed_choice():
+    section = TEXT.partition("## Trace keys")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `([a-z]+)` \|", section, re.M)) == set(
+        typing.get_args(traces.TraceKind)
+    )
+    assert f"`{traces.PREFIX}TOKEN/KIND/NUMBERS`" in section
+    for choices in (r.Variant, r.Stage, r.Status, Level, Container, SlotType):
+        assert all(f"`{word}`" in TEXT for word in typing.get_args(choices))
