@@ -77,7 +77,7 @@ def test_pointing_tells_the_dispatch_and_the_element(visit):
     page.mouse.click(*centre(page.locator(".chart .introduced")))
     expect(page.locator("#tip")).to_contain_text("own error 0.5, allowed 1.0e-4")
     expect(page.locator(".picked")).to_contain_text("main_dispatch_5_matmul")
-    page.locator(".heatmap .decade9").hover()
+    page.locator(".heatmap path").last.hover()
     expect(page.locator("#tip")).to_have_text("error 0.5row 1, column 2")
 
 

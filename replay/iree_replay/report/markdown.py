@@ -23,46 +23,52 @@ def write(report: Report | Matrix, stream: TextIO) -> None:
 
 
 def _report(report: Report) -> Iterator[str]:
-    sides = report.recorded, report.replayed
     subject = report.recorded.title or report.recorded.bundle or ""
-    yield f"## {report.verdict.capitalize()}: {_text(subject)} on {_text(report.replayed.device)}"
-    yield _text(report.summary)
-    yield _list(phrases.findings(report) + phrases.differing_outputs(report) + phrases.gaps(report))
+    yield f"## {report.verdict.capitalize()}: {escaped(subject)} on {escaped(report.replayed.device)}"
+    yield escaped(report.summary)
+    yield bullets(
+        phrases.findings(report) + phrases.differing_outputs(report) + phrases.gaps(report)
+    )
     for kernel in report.kernels[:_MAX_KERNELS]:
-        yield from _kernel(report, kernel)
+        yield from culprit(report, kernel)
     if others := report.kernels[_MAX_KERNELS:]:
         yield "### Other culprits"
-        yield _list(f"{kernel.name}, dispatch {phrases.ids(kernel.ids)}" for kernel in others)
+        yield bullets(f"{kernel.name}, dispatch {phrases.ids(kernel.ids)}" for kernel in others)
     if report.next_commands:
         yield "### Next"
-        yield _code("\n".join(report.next_commands), "sh")
+        yield fenced("\n".join(report.next_commands), "sh")
+    yield from environments(report)
+
+
+def environments(report: Report) -> Iterator[str]:
+    sides = report.recorded, report.replayed
     yield "### Environments"
     rows = ([label, *(setting(side, name) for side in sides)] for name, label in SETTINGS.items())
-    yield _table(["", "Recorded", "Replayed"], (map(_text, row) for row in rows if any(row[1:])))
-    yield f"Tolerance: {_text(report.tolerance)}."
+    yield _table(["", "Recorded", "Replayed"], (map(escaped, row) for row in rows if any(row[1:])))
+    yield f"Tolerance: {escaped(report.tolerance)}."
 
 
-def _kernel(report: Report, kernel: KernelReport) -> Iterator[str]:
-    yield f"### Culprit: {_text(kernel.name)}"
+def culprit(report: Report, kernel: KernelReport) -> Iterator[str]:
+    yield f"### Culprit: {escaped(kernel.name)}"
     if kernel.source_line:
-        yield _code(kernel.source_line, "mlir")
-    yield _list(phrases.guilt(report, kernel))
+        yield fenced(kernel.source_line, "mlir")
+    yield bullets(phrases.guilt(report, kernel))
     if kernel.worst_elements:
         rows = ((str(e.position), e.recorded, e.replayed, e.referee) for e in kernel.worst_elements)
         header = ["Position", "Recorded", "Replayed", "Referee"]
-        yield _table(header, ([_text(value or "") for value in row] for row in rows))
+        yield _table(header, ([escaped(value or "") for value in row] for row in rows))
     if kernel.ir:
         yield "<details><summary>The kernel's IR</summary>"
-        yield _code(kernel.ir[:_MAX_IR] + "\n// (cut short)" * (len(kernel.ir) > _MAX_IR), "mlir")
+        yield fenced(kernel.ir[:_MAX_IR] + "\n// (cut short)" * (len(kernel.ir) > _MAX_IR), "mlir")
         yield "</details>"
 
 
 def _matrix(matrix: Matrix) -> Iterator[str]:
-    yield f"## {_text(matrix.summary)}"
-    yield _list(phrases.changes(matrix))
+    yield f"## {escaped(matrix.summary)}"
+    yield bullets(phrases.changes(matrix))
     rows = [row for _, row in phrases.worst_first(matrix)]
-    devices = list(map(_text, matrix.devices))
-    lines = ([_text(row[0].name), *map(_cell, row)] for row in rows[:_MAX_ROWS])
+    devices = list(map(escaped, matrix.devices))
+    lines = ([escaped(row[0].name), *map(_cell, row)] for row in rows[:_MAX_ROWS])
     yield _table(["Bundle", *devices], lines)
     if len(rows) > _MAX_ROWS:
         yield f"The worst {_MAX_ROWS} of {len(rows):,} bundles."
@@ -72,14 +78,14 @@ def _matrix(matrix: Matrix) -> Iterator[str]:
             [each.label, *map(phrases.values, (each.recorded, *each.replayed.values()))]
             for each in matrix.environments
         )
-        yield _table(["", "Recorded", *devices], (map(_text, row) for row in settings))
+        yield _table(["", "Recorded", *devices], (map(escaped, row) for row in settings))
 
 
 def _cell(cell: Cell) -> str:
     verdict = f"**{cell.verdict}**" if cell.exit_code else cell.verdict
     notes = phrases.change(cell), phrases.cause(cell) * (cell.verdict != "match")
     return "<br>".join(
-        [f"{verdict} {phrases.worst(cell)}".strip(), *map(_text, filter(None, notes))]
+        [f"{verdict} {phrases.worst(cell)}".strip(), *map(escaped, filter(None, notes))]
     )
 
 
@@ -87,14 +93,14 @@ def _table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _list(items: Iterable[str]) -> str:
-    return "\n".join(f"- {_text(item)}" for item in items)
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(item)}" for item in items)
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return "<br>".join(_MARKUP.sub(r"\\\g<0>", printable(line)) for line in text.split("\n"))
 
 
-def _code(text: str, language: str) -> str:
+def fenced(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return "\n".join([fence + language, *map(printable, text.rstrip().split("\n")), fence])

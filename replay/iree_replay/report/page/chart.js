@@ -68,8 +68,9 @@ function drawChart(rows, width, height) {
   dots("halo", culprits.slice(0, 100), guilt, 18);
   dots("introduced", culprits, guilt, culprits.length > 100 ? size : 9);
   if (culprits.length) {
-    const [row] = culprits, flip = x(row) > width - 130;
-    const place = { x: x(row), y: y(guilt(row)), dx: flip ? 6 : -6, dy: -12, "text-anchor": flip ? "end" : "start" };
+    // To the left, where there is room, the error is still small.
+    const [row] = culprits, flip = x(row) > CHART.left + 110;
+    const place = { x: x(row), y: y(guilt(row)), dx: flip ? -13 : -6, dy: flip ? 4 : -12, "text-anchor": flip ? "end" : "start" };
     add("text", { class: "label", ...place }, `dispatch ${row.id}`);
   }
   const cursor = add("rect", { class: "cursor", y: CHART.top - 8, height: zero - CHART.top + 16, width: 0 });

@@ -2,8 +2,11 @@
 
 const HEATMAP = { height: 250, left: 40, bottom: 20, largestCell: 120 };
 
-function decade(error) {
-  return error ? Math.min(10, Math.max(1, Math.floor(Math.log10(error) + 1e-9) + 10)) : 0;
+// Each bar's colour stands at the middle of its decade, and the errors between are blends.
+function colour(error) {
+  if (!error) return "var(--d0)";
+  const place = Math.min(10, Math.max(1, Math.round(8 * (Math.log10(error) + 9.5)) / 8));
+  return `color-mix(in oklab, var(--d${Math.floor(place)}), var(--d${Math.ceil(place)}) ${100 * (place % 1)}%)`;
 }
 
 // The indices that cell `at` of `cells` covers, as `evidence.py` divides them.
@@ -17,12 +20,12 @@ function mountHeatmap(node, { rows, columns, cells }) {
   onWidth(node, (room) => {
     const { left, bottom, largestCell } = HEATMAP;
     const width = Math.min(room - left, across * largestCell), height = Math.min(HEATMAP.height - bottom, down * largestCell);
-    const paths = Array.from({ length: 11 }, () => []);
-    cells.forEach((line, y) => line.forEach((error, x) => paths[decade(error)].push(`M${x} ${y}h1v1h-1z`)));
+    const paths = {};
+    cells.forEach((line, y) => line.forEach((error, x) => (paths[colour(error)] ??= []).push(`M${x} ${y}h1v1h-1z`)));
     const grid = svg(
       "g",
       { class: Math.min(width / across, height / down) >= 8 ? "ruled" : "", transform: `translate(${left}) scale(${width / across} ${height / down})` },
-      ...paths.map((parts, at) => svg("path", { class: `decade${at}`, d: parts.join("") })),
+      ...Object.entries(paths).map(([paint, parts]) => svg("path", { style: `fill: ${paint}`, d: parts.join("") })),
     );
     const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text.toLocaleString("en"));
     const labels = [label(0, left - 6, 10, "end"), label(0, left, height + 15, "start")];
