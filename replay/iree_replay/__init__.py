@@ -21,6 +21,7 @@ from iree_replay.version import __version__
 if TYPE_CHECKING:
     from iree_replay.drift.findings import Report
     from iree_replay.workflows.arguments import DeviceValue
+    from iree_replay.workflows.capture.block import capture
     from iree_replay.workflows.library import diff, replay
     from iree_replay.workflows.reading import Bundle, Dispatch, RecordedTensor, Scope, open_bundle
     from iree_replay.workflows.recorder import Model, Recorder
@@ -45,6 +46,7 @@ __all__ = [
     "UsageError",
     "WriteError",
     "__version__",
+    "capture",
     "diff",
     "open_bundle",
     "replay",
@@ -53,6 +55,7 @@ __all__ = [
 _HOMES = {
     "drift.findings": ("Report",),
     "workflows.arguments": ("DeviceValue",),
+    "workflows.capture.block": ("capture",),
     "workflows.library": ("diff", "replay"),
     "workflows.reading": ("Bundle", "Dispatch", "RecordedTensor", "Scope", "open_bundle"),
     "workflows.recorder": ("Model", "Recorder"),

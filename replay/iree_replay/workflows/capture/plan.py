@@ -1,0 +1,64 @@
+"""What a capture is to do, as every process that takes part is told. Imports nothing heavy."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from iree_replay.compiler import flags
+from iree_replay.compiler.tool import Compiler
+from iree_replay.errors import UsageError
+from iree_replay.options import Build, Keeping
+
+NEVER_RAN = (
+    "some asynchronous calls had not run when the recording ended, so they and later calls of "
+    "their context are missing"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: Path
+    keeping: Keeping
+    # The sources of the binaries that the application loads but does not compile, in that order.
+    sources: tuple[object, ...]
+    build: Build
+    live: bool
+    # A scratch folder that all the processes share.
+    folder: Path
+
+    def save(self, name: str, value: object) -> None:
+        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+            pickle.dump(value, file)
+        Path(file.name).replace(self.folder / name)
+
+    def load(self, name: str) -> Any:
+        """None if nothing was saved under this name."""
+        file = self.folder / name
+        return pickle.loads(file.read_bytes()) if file.exists() else None
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """Enough of the application's process to find the same IREE and devices again."""
+
+    executable: str
+    path: tuple[str, ...]
+    variables: tuple[tuple[str, str], ...]
+    directory: str
+
+
+def checked(build: Build, sources: tuple[object, ...]) -> Build:
+    """Refuses now what would otherwise fail only once the application has run."""
+    if build.flags and not sources:
+        raise UsageError(
+            "the compiler flags are those of a .vmfb's source; give --source too. Where the "
+            "application compiles, its own flags are taken"
+        )
+    flags.check_own(build.flags)
+    compiler = os.fspath(Compiler(build.compiler).path) if build.compiler else None
+    return Build(build.flags, build.drop_flags, compiler=compiler)
