@@ -31,6 +31,7 @@ def instrument(flow: bytes, token: str, capture: Capture, *, linked: bool, poiso
             )
             tracer.site(position, site, capture.level_of(selected))
         tracer.constants(module, sites)
+        _separate_aliases(module)
         return mlir.printed(module.operation)
 
 
@@ -53,6 +54,36 @@ def _fill_empty_tensors(module: Any, byte: int) -> None:
             filled = mlir.create("flow.tensor.splat", [value, *empty.operands], type_)
         empty.result.replace_all_uses_with(filled)
         empty.erase()
+
+
+def _separate_aliases(module: Any) -> None:
+    """Works around a fault of IREE's that traces in a branch or a loop bring out.
+
+    A result that is stored into an argument is copied there, unless the compiler sees that it
+    is there already. Past control flow it does not see that, and the runtime refuses to copy a
+    buffer onto itself. So the result goes through a spare buffer.
+    """
+    for function in mlir.children(module.operation, "util.func"):
+        inside = list(mlir.descendants(function))
+        branches = any(op.name.startswith(("scf.", "cf.", "util.call")) for op in inside)
+        for alias in (op for op in inside if branches and op.name == "hal.tensor.alias"):
+            with ir.InsertionPoint(alias), alias.location:
+                alias.operands[0] = _copied(alias)
+
+
+def _copied(alias: Any) -> Any:
+    """The alias's source in a buffer of its own. A clone would be elided."""
+    source = alias.operands[0]
+    dims = list(alias.operands)[1 : 1 + mlir.dynamic_count(source.type)]
+    zero = _repeated_byte(source.type.element_type, 0)
+    spare = mlir.create("flow.tensor.splat", [zero, *dims], source.type)
+    view = ir.Type.parse("!hal.buffer_view")
+    encoding = ir.TypeAttr.get(source.type)
+    storage = mlir.create("hal.tensor.export", [spare, *dims], view, source_encoding=encoding)
+    storage = mlir.create("util.optimization_barrier", [storage], view)
+    sizes = mlir.segments(1, len(dims), 1, 0)
+    operands = [source, *dims, storage]
+    return mlir.create("hal.tensor.alias", operands, source.type, operandSegmentSizes=sizes)
 
 
 def _repeated_byte(type_: Any, byte: int) -> Any:
