@@ -15,7 +15,7 @@ from iree_replay.bundle import frames, links
 from iree_replay.bundle import records as r
 from iree_replay.bundle.frames import Kind, ScopeKey
 from iree_replay.bundle.reader import BundleReader
-from iree_replay.bundle.writer import BundleWriter
+from iree_replay.bundle.writer import BundleWriter, unchanged
 from iree_replay.errors import Error, UsageError, WriteError
 
 
@@ -73,9 +73,7 @@ def copying(
         writer.close(ending)
         _publish(temporary, destination)
     except (WriteError, OSError) as error:
-        cause = error.__cause__ or error
-        why = getattr(cause, "strerror", None) or cause
-        raise WriteError(f"cannot write {destination}: {why}. No file was changed") from None
+        raise unchanged(destination, error) from None
     except UsageError as error:
         raise UsageError(str(error).replace(str(temporary), str(destination))) from None
     finally:

@@ -37,10 +37,23 @@ _BATCH_SECONDS = 0.05
 def check_destination(path: Path, force: bool) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name a file to write")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is a device, a pipe or a socket; name a regular file to write")
     if not force and os.path.lexists(path):
         raise UsageError(f"{path} already exists; give --force to overwrite it")
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: its folder is read-only; write elsewhere")
+
+
+def unchanged(path: Path, error: Exception) -> WriteError:
+    """For a failed write whose file was taken away again."""
+    cause = error.__cause__ or error
+    why = getattr(cause, "strerror", None) or cause
+    return WriteError(
+        f"cannot write {path}: {why}. No file was changed; free some space, or write elsewhere"
+    )
 
 
 class BundleWriter:
@@ -177,7 +190,8 @@ class BundleWriter:
             _write_all(descriptor, [frames.preamble()])
         except OSError as error:
             os.close(descriptor)
-            raise self._write_error(error) from error
+            self.path.unlink()
+            raise unchanged(self.path, error) from error
         return descriptor
 
     def _reopen(self) -> int:

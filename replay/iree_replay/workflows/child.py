@@ -18,13 +18,15 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from iree_replay.errors import ProgramError, UsageError
+from iree_replay.workflows.sealing import set_aside
 
 OnStep: TypeAlias = Callable[[str], None]
 
 # When its input closes, as it does however the parent ends, this ends the child and tidies up.
 _WATCHDOG = """
-while read -r line; do group=$line; done
+while read -r line && [ "$line" != end ]; do group=$line; done
 [ -z "$group" ] || kill -s KILL -- "-$group"
+[ -z "$2" ] || mv -f -- "$2" "$3"
 rm -rf -- "$1"
 """
 # Another environment gets this package, and the libraries that it lacks, from this one.
@@ -52,14 +54,23 @@ class ChildDiedError(ProgramError):
 class Supervisor:
     """Runs jobs one after another. No process of theirs, and nothing in `scratch`, outlives it."""
 
-    def __init__(self, timeout: float | None = None, on_step: OnStep | None = None) -> None:
-        """`timeout` limits each stretch of work on the device, such as one call."""
+    def __init__(
+        self,
+        timeout: float | None = None,
+        on_step: OnStep | None = None,
+        replacing: Path | None = None,
+    ) -> None:
+        """`timeout` limits each stretch of work on the device, such as one call.
+
+        If a job leaves the file that it is `replacing` set aside, that file is put back.
+        """
         self._timeout, self._on_step = timeout, on_step
         self.scratch = Path(tempfile.mkdtemp(prefix="iree-replay-"))
+        restored = (set_aside(replacing), replacing) if replacing and replacing.name else ()
         # How far the last job got, by its own account.
         self.milestone: object = None
         self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, "watchdog", self.scratch],
+            ["/bin/sh", "-c", _WATCHDOG, "watchdog", self.scratch, *restored],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -71,7 +82,8 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._watchdog.communicate()
+        # Closing the pipe is not enough where the caller has forked, and a copy stays open.
+        self._watchdog.communicate(b"end\n")
 
     def run(self, job: str, *arguments: object, python: str | None = None) -> Any:
         """Calls `job`, such as `record:job` in this package, and returns or raises as it does."""
@@ -82,8 +94,9 @@ class Supervisor:
                 child = _start(theirs.fileno(), python)
             try:
                 self._watch(str(child.pid))
-                with contextlib.suppress(EOFError, ConnectionError):
+                with contextlib.suppress(ConnectionError):
                     ours.send((job, arguments, str(self.scratch)))
+                with contextlib.suppress(EOFError):
                     return self._listen(ours)
                 # It may have closed the pipe a moment before it ends.
                 os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
@@ -107,7 +120,7 @@ class Supervisor:
     def _listen(self, pipe: Connection[Any, Any]) -> Any:
         deadline = None
         while pipe.poll(None if deadline is None else max(0, deadline - time.monotonic())):
-            match pipe.recv():
+            match _receive(pipe):
                 case "result", result:
                     return result
                 case "error", error:
@@ -121,6 +134,13 @@ class Supervisor:
                 case "idle", _:
                     deadline = None
         raise ChildDiedError("timeout", f"the device gave no answer in {self._timeout:g} s")
+
+
+def _receive(pipe: Connection[Any, Any]) -> Any:
+    try:
+        return pipe.recv()
+    except OSError:
+        raise EOFError from None  # The child died in the middle of a message.
 
 
 def _start(descriptor: int, python: str | None) -> subprocess.Popen[bytes]:

@@ -27,7 +27,7 @@ def record(
     on_step: OnStep | None = None,
 ) -> Recorded:
     """A crash or a timeout is no error here: the bundle's contents tell of it."""
-    with Supervisor(running.timeout, on_step) as supervisor:
+    with Supervisor(running.timeout, on_step, path if keeping.force else None) as supervisor:
         try:
             arguments = path, invocation, running, keeping
             recorded: Recorded = supervisor.run(
@@ -51,7 +51,7 @@ def prepare(
     keeping: Keeping,
     on_step: OnStep | None = None,
 ) -> Contents:
-    with Supervisor(on_step=on_step) as supervisor:
+    with Supervisor(None, on_step, path if keeping.force else None) as supervisor:
         arguments = path, invocation, running, keeping
         contents: Contents = supervisor.run(
             "record_job:prepare", *arguments, python=running.build.python

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import threading
 from collections.abc import Container
 from pathlib import Path
 from typing import Self
 
 from iree_replay.bundle.records import Digest, Ending, Header
-from iree_replay.bundle.writer import BundleWriter, check_destination
+from iree_replay.bundle.writer import BundleWriter, check_destination, unchanged
 from iree_replay.errors import Error, ProgramError, UsageError, WriteError
 from iree_replay.workflows import progress
 from iree_replay.workflows.journal import Journal
@@ -73,9 +74,13 @@ class Recording:
             self._settle(error)
 
     def _open(self) -> BundleWriter:
+        old = set_aside(self.path)
         if self._force and os.path.lexists(self.path):
             try:
-                self.path.replace(set_aside(self.path))
+                if os.path.lexists(old):
+                    self.path.unlink()  # Its process died before it had earned the place.
+                else:
+                    self.path.replace(old)
             except OSError as error:
                 raise UsageError(f"cannot replace {self.path}: {error.strerror}") from None
             self._replacing = True
@@ -85,6 +90,9 @@ class Recording:
             compress=self._compress,
             elsewhere=self._elsewhere,
         )
+        if self._replacing:
+            with contextlib.suppress(OSError):
+                shutil.copymode(old, self.path)  # A private bundle stays private.
         progress.milestone(OPENED)
         return writer
 
@@ -97,15 +105,17 @@ class Recording:
         return Ending("complete")
 
     def _commit(self) -> None:
-        self.called = True
-        if self._replacing:
-            self._replacing = False
+        if not self.called:
+            self.called, self._replacing = True, False
             set_aside(self.path).unlink(missing_ok=True)
 
     def _settle(self, error: BaseException | None) -> None:
         if error is None or self.called or isinstance(error, ProgramError):
             self._commit()
         elif self._replacing:
+            self._replacing = False
             set_aside(self.path).replace(self.path)
+            if isinstance(error, WriteError):
+                raise unchanged(self.path, error) from None
         elif self.opened and isinstance(error, UsageError):
             self.path.unlink(missing_ok=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import zlib
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +15,8 @@ OPENED = "opened"
 
 def set_aside(path: Path) -> Path:
     """Where the file that `--force` replaces waits until something is recorded."""
-    return path.with_name(f".{path.name}.old")
+    # The whole name might leave no room for more.
+    return path.with_name(f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}.old")
 
 
 def seal_after(
@@ -24,6 +27,10 @@ def seal_after(
     from iree_replay.bundle.records import Ending
     from iree_replay.bundle.recover import seal
 
+    old = set_aside(path)
+    if status == "interrupted" and os.path.lexists(old):
+        old.replace(path)  # No call began, and unlike a crash, this says nothing of the program.
+        return False
     try:
         seal(path, Ending(status, message))
         with BundleReader(path) as bundle:
@@ -31,9 +38,9 @@ def seal_after(
     except DamagedBundleError:
         began = False
     if began:
-        set_aside(path).unlink(missing_ok=True)
-    elif set_aside(path).exists():
-        set_aside(path).replace(path)
+        old.unlink(missing_ok=True)
+    elif os.path.lexists(old):
+        old.replace(path)
     else:
         path.unlink()
     return began

@@ -19,10 +19,16 @@ def main() -> None:
     os.set_inheritable(pipe.fileno(), False)
 
     def send(event: str, detail: object) -> None:
-        with lock:
-            pipe.send((event, detail))
+        try:
+            with lock:
+                pipe.send((event, detail))
+        except ConnectionError:
+            os._exit(1)  # The parent is gone.
 
-    job, arguments, tempfile.tempdir = pipe.recv()
+    try:
+        job, arguments, tempfile.tempdir = pipe.recv()
+    except (EOFError, OSError):
+        return
     progress.listen(send)
     module, _, name = job.partition(":")
     try:
@@ -32,6 +38,8 @@ def main() -> None:
         send("error", error)
     except MemoryError:
         send("error", Error("there is not enough memory for this job"))
+    except OSError as error:
+        send("error", Error(str(error)))
     except ImportError as error:
         send("error", Error(f"{sys.executable} lacks a package that iree-replay needs: {error}"))
     except Exception:
