@@ -118,16 +118,17 @@ def compare_call(
         yield _report(first.scope, name, difference)
 
 
+def expected_rule(expectation: Expectation, element: ElementType) -> Rule:
+    atols = {threshold.element: threshold.atol for threshold in expectation.thresholds}
+    usual = rule_for(_IREE, element)
+    return Rule(atols.get(element, usual.atol), expectation.rtol) if usual.rtol else usual
+
+
 def check_expected(
     holder: BundleReader, expectation: Expectation, actual: View
 ) -> Iterator[OutputReport]:
     """By `iree-run-module`'s rule, with the thresholds that the recording was given."""
-    atols = {threshold.element: threshold.atol for threshold in expectation.thresholds}
-
-    def rule(element: ElementType) -> Rule:
-        usual = rule_for(_IREE, element)
-        return Rule(atols.get(element, usual.atol), expectation.rtol) if usual.rtol else usual
-
+    rule = functools.partial(expected_rule, expectation)
     assert actual.scope.end is not None
     values, results = named(actual.scope), len(actual.scope.end.results)
     for position, expected in enumerate(expectation.values):

@@ -24,7 +24,8 @@ def write(report: Report | Matrix, stream: TextIO) -> None:
 
 def _report(report: Report) -> Iterator[str]:
     subject = report.recorded.title or report.recorded.bundle or ""
-    yield f"## {report.verdict.capitalize()}: {escaped(subject)} on {escaped(report.replayed.device)}"
+    device = report.replayed.device
+    yield f"## {report.verdict.capitalize()}: {escaped(subject)} on {escaped(device)}"
     yield escaped(report.summary)
     yield bullets(
         phrases.findings(report) + phrases.differing_outputs(report) + phrases.gaps(report)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 from iree_replay.errors import DeviceError
@@ -16,7 +17,7 @@ except ImportError as missing:
         f"IREE's runtime does not load ({missing}); install iree-base-runtime"
     ) from None
 
-__all__ = ["FAILURES", "binding", "brief", "instance", "rt", "version"]
+__all__ = ["FAILURES", "binding", "brief", "instance", "rt", "tool", "version"]
 
 # The bindings turn IREE's status codes into these.
 FAILURES = (RuntimeError, ValueError, IndexError, MemoryError, OSError)
@@ -35,6 +36,13 @@ def version() -> str:
     from iree._runtime_libs import version
 
     return str(version.VERSION)
+
+
+def tool(name: str) -> Path:
+    """One of the executables that come with the runtime."""
+    from iree import _runtime_libs
+
+    return Path(_runtime_libs.__path__[0], name)
 
 
 def brief(error: BaseException) -> str:

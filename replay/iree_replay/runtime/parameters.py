@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from iree_replay.errors import UsageError
+from iree_replay.errors import UsageError, WriteError
 from iree_replay.runtime.native import FAILURES, brief, instance, rt
 from iree_replay.values.tensor import Bytes, Tensor
 
@@ -69,17 +69,30 @@ def entries_of(items: Iterable[tuple[str, Any]], path: Path | None = None) -> tu
 def parameter_module(sets: Sequence[Weights]) -> Any:
     indexes: dict[str, Any] = {}
     for weights in sets:
-        index = indexes.setdefault(weights.scope, rt.ParameterIndex())
-        if weights.path is not None:
-            _load(index, weights.path)
-            continue
-        for entry in weights.entries:
-            if entry.read is None:
-                index.add_splat(entry.key, np.frombuffer(entry.splat, np.uint8), entry.length)
-            else:
-                index.add_buffer(entry.key, entry.read())
+        _add(indexes.setdefault(weights.scope, rt.ParameterIndex()), weights)
     providers = [index.create_provider(scope=scope) for scope, index in indexes.items()]
     return rt.create_io_parameters_module(instance(), *providers)
+
+
+def save_weights(weights: Weights, path: Path) -> None:
+    """Writes an `.irpa` file."""
+    index = rt.ParameterIndex()
+    _add(index, weights)
+    try:
+        index.create_archive_file(str(path))
+    except FAILURES as error:
+        raise WriteError(f"cannot write {path}: {brief(error)}") from None
+
+
+def _add(index: Any, weights: Weights) -> None:
+    if weights.path is not None:
+        _load(index, weights.path)
+        return
+    for entry in weights.entries:
+        if entry.read is None:
+            index.add_splat(entry.key, np.frombuffer(entry.splat, np.uint8), entry.length)
+        else:
+            index.add_buffer(entry.key, entry.read())
 
 
 def _load(index: Any, path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,6 +178,14 @@ def rebuilt_module(
         )
     check_runs(module, uri)
     return module
+
+
+def may_keep_state(bundle: BundleReader) -> bool:
+    """Whether a call can depend on the calls before it, which takes a mutable global."""
+    return any(
+        each.flow is None or re.search(rb"\b(is_)?mutable\b", bundle.blobs.read(each.flow).data)
+        for each in bundle.programs.values()
+    )
 
 
 def builder_for(program: Program, uri: str, build: Build) -> Builder:

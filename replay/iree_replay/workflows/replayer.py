@@ -53,30 +53,35 @@ def replay(
     on_step: OnStep | None = None,
 ) -> Report:
     """Safe to call from several threads."""
-    with Supervisor(running.timeout, on_step) as supervisor:
+    with Supervisor(running.timeout, on_step, output if force else None) as supervisor:
         path = output or supervisor.scratch / "replay.ireebundle"
         job = Replay(
             bundle, running, judging, path, output is not None, force, level, trace_operands
         )
-        report: Report
+        return supervise(supervisor, job)
+
+
+def supervise(supervisor: Supervisor, job: Replay) -> Report:
+    """The replay stays at `job.output`, for the supervisor's later jobs to read."""
+    report: Report
+    try:
+        if job.running.build.python is None:
+            report = supervisor.run("replay_job:replay_and_judge", job)
+            return report
+        job.compiler = supervisor.run("replay_job:replay", job, python=job.running.build.python)
+    except ChildDiedError as died:
+        if supervisor.milestone != OPENED or not seal_after(job.output, died.status, str(died)):
+            _avoid(job, supervisor.milestone, died)
+    except KeyboardInterrupt:
+        if supervisor.milestone == OPENED and job.kept:
+            seal_after(job.output, "interrupted", "it was interrupted")
+        raise
+    while True:
         try:
-            if running.build.python is None:
-                report = supervisor.run("replay_job:replay_and_judge", job)
-                return report
-            job.compiler = supervisor.run("replay_job:replay", job, python=running.build.python)
+            report = supervisor.run("replay_job:judge", job)
+            return report
         except ChildDiedError as died:
-            if supervisor.milestone != OPENED or not seal_after(path, died.status, str(died)):
-                _avoid(job, supervisor.milestone, died)
-        except KeyboardInterrupt:
-            if supervisor.milestone == OPENED and job.kept:
-                seal_after(path, "interrupted", "it was interrupted")
-            raise
-        while True:
-            try:
-                report = supervisor.run("replay_job:judge", job)
-                return report
-            except ChildDiedError as died:
-                _avoid(job, supervisor.milestone, died)
+            _avoid(job, supervisor.milestone, died)
 
 
 def diff(first: Path, second: Path, judging: Judging, on_step: OnStep | None = None) -> Report:

@@ -1,0 +1,164 @@
+"""A repro's folder: its files, and the script that hands them to IREE's own tools.
+
+No file is named after anything in a bundle, and whatever the script takes from one is quoted.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from iree_replay.bundle.reader import BundleReader
+from iree_replay.bundle.records import Program
+from iree_replay.compiler import caller, flags, targets
+from iree_replay.drift import thresholds
+from iree_replay.drift.findings import SideName
+from iree_replay.drift.thresholds import Check
+from iree_replay.errors import UsageError
+from iree_replay.options import Build
+from iree_replay.runtime import flags as runtime_flags
+from iree_replay.runtime.parameters import Weights, save_weights
+from iree_replay.values.elements import ElementType
+from iree_replay.values.tensor import Opaque, Scalar, Tensor, Value, type_name
+
+SCRIPT = "run.sh"
+# What the script prints between compiling and running.
+RUNNING = "Running the repro."
+# `git bisect run` skips a commit that gives this.
+NOT_BUILT = 125
+
+_HEAD = f"""#!/bin/sh
+# Exits with 1 while the fault is there, with 0 once it is gone, and with {NOT_BUILT} if it does not
+# compile. IREE_COMPILE and IREE_RUN_MODULE name other tools than those on the PATH.
+case $0 in */*) CDPATH='' cd -- "${{0%/*}}/" || exit {NOT_BUILT} ;; esac
+"""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A result of the last call or, if `in_place`, an argument as that call leaves it."""
+
+    position: int
+    in_place: bool
+    # A value of the type that the program has there.
+    found: Tensor | Scalar
+    check: Check
+
+    def __str__(self) -> str:
+        return f"{'argument' if self.in_place else 'result'} {self.position}"
+
+
+class Repro:
+    """Collects what one side's build needs to run on that side's device."""
+
+    def __init__(self, folder: Path, side: SideName, bundle: BundleReader, build: Build) -> None:
+        self.device = next(iter(bundle.contexts.values())).device.uri
+        self._folder = folder
+        # The replay's flags were vetted before it ran, and the user's own are among them.
+        self._build = Build(trust_flags=True)
+        if side == "recorded":
+            self._build = Build(drop_flags=build.drop_flags, trust_flags=build.trust_flags)
+        self._compiles: list[str] = []
+        self._arguments = [f"--device={self.device}", *self._runtime_flags(bundle)]
+        self._target_flags: list[str] = []
+
+    def flags_of(self, program: Program) -> list[str]:
+        """Those that its target was built with."""
+        stored = flags.merge((*program.target_flags, *program.flags), self._build)
+        used = list(dict.fromkeys(targets.choose(self.device, stored).flags))
+        flags.check_trusted(used, self._build)
+        return used
+
+    def add_source(self, stem: str, text: bytes, compile_flags: Sequence[str]) -> None:
+        (self._folder / f"{stem}.mlir").write_bytes(text)
+        start = f'"${{IREE_COMPILE:-iree-compile}}" {stem}.mlir -o {stem}.vmfb'
+        self._compiles.append(_command(start, compile_flags, NOT_BUILT))
+        self._arguments.append(f"--module={stem}.vmfb")
+        self._target_flags = [flag for flag in compile_flags if "target" in flags.name_of(flag)]
+
+    def add_binary(self, stem: str, binary: bytes) -> None:
+        (self._folder / f"{stem}.vmfb").write_bytes(binary)
+        self._arguments.append(f"--module={stem}.vmfb")
+
+    def add_weights(self, number: int, weights: Weights) -> None:
+        name = f"weights_{number}.irpa"
+        save_weights(weights, self._folder / name)
+        self._arguments.append(f"--parameters={f'{weights.scope}=' * bool(weights.scope)}{name}")
+
+    def finish(
+        self, calls: Sequence[caller.Call], expected: Sequence[Expected], last_module: str
+    ) -> list[str]:
+        """Writes the script that makes these calls, and returns any warnings."""
+        inputs = (value for call in calls for value in call.arguments)
+        for number, value in enumerate(inputs):
+            self._arguments.append(f"--input={self._spelled(value, f'input_{number}.bin')}")
+        outputs = [
+            caller.Output(e.position, e.in_place, e.found, thresholds.comparable(e.check.right))
+            for e in expected
+        ]
+        if caller.is_needed(calls, outputs, last_module):
+            target = targets.choose(self.device, self._target_flags).flags
+            used = [*target, "--iree-input-demote-f64-to-f32=false"]
+            self.add_source("calls", caller.caller(calls, outputs).encode(), used)
+            self._write_script(caller.FUNCTION, [each.check for each in expected])
+        else:
+            signature, checks = calls[0].signature, {e.position: e.check for e in expected}
+            self._write_script(signature.name, list(map(checks.get, range(len(signature.results)))))
+        return [
+            f"iree-run-module compares {each} ({each.check.right.type}) bit for bit, so a right "
+            "result that is rounded another way fails too."
+            for each in expected
+            if thresholds.is_stricter(each.check)
+        ]
+
+    def _write_script(self, function: str, results: Sequence[Check | None]) -> None:
+        """`results` has a check, or None, for each result of the function."""
+        checks = [each for each in results if each is not None]
+        positions = [at for at, each in enumerate(results) if each is not None]
+        expected = [
+            self._spelled(thresholds.comparable(check.right), f"expected_{at}.bin")
+            for at, check in zip(positions, checks, strict=True)
+        ]
+        runs = []
+        for each in thresholds.rounds(checks):
+            arguments = [*self._arguments, f"--function={function}"]
+            chosen = {positions[at]: expected[at] for at in each.checks}
+            for at in range(len(results) if chosen else 0):
+                arguments.append(f"--expected_output={chosen.get(at, '(ignored)')}")
+            arguments += [f"--expected_{name}_threshold={v:g}" for name, v in each.atol.items()]
+            arguments += [f"--expected_rtol={each.rtol:g}"] * bool(each.atol)
+            runs.append(_command('"${IREE_RUN_MODULE:-iree-run-module}"', arguments, 1))
+        script = self._folder / SCRIPT
+        parts = [_HEAD, *self._compiles, f"echo '{RUNNING}'\n", *runs]
+        script.write_text("\n".join(parts), encoding="utf-8", errors="surrogateescape")
+        script.chmod(script.stat().st_mode | 0o111)
+
+    def _runtime_flags(self, bundle: BundleReader) -> list[str]:
+        stored = flags.merge(bundle.header.runtime_flags, self._build)
+        risky = [flag for flag in stored if not runtime_flags.is_harmless(flag)]
+        if risky and not self._build.trust_flags:
+            raise flags.untrusted(risky)
+        return list(stored)
+
+    def _spelled(self, value: Value, file_name: str) -> str:
+        if value is None:
+            return "(null)"
+        if isinstance(value, Scalar):
+            return repr(value.value)
+        if isinstance(value, Tensor) and value.container != "vm.buffer":
+            # The tool reads several types wrongly from a `.npy`, and all of them well as bytes.
+            (self._folder / file_name).write_bytes(value.data.data)
+            type_ = type_name(ElementType(value.element.hal_code), value.shape)
+            return f"{'&' * (value.container == 'hal.buffer')}{type_}=@{file_name}"
+        kind = "a list" if isinstance(value, tuple) else "a VM buffer"
+        kind = value.description if isinstance(value, Opaque) else kind
+        raise UsageError(
+            f"iree-run-module cannot pass {kind} as an argument; extract one kernel with "
+            "--dispatch, or hand over the bundle itself"
+        )
+
+
+def _command(start: str, arguments: Sequence[str], failure: int) -> str:
+    return " \\\n  ".join([start, *map(shlex.quote, arguments)]) + f" || exit {failure}\n"
