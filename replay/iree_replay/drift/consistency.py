@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 
 from iree_replay.bundle.reader import BundleReader, Scope
 from iree_replay.bundle.records import TRACED, UNTRACED, Pass
-from iree_replay.drift import calls
+from iree_replay.drift import calls, pairing
 from iree_replay.drift.findings import Failure, FlakyReport, OutputReport, SideName
 from iree_replay.drift.metrics import measure_stored
 from iree_replay.drift.tolerance import own_allowance, rule_for
@@ -17,7 +18,10 @@ from iree_replay.options import Tolerance
 def tracing_changes(outputs: calls.Outputs, tolerance: Tolerance) -> list[OutputReport] | None:
     """The outputs on which the two passes disagree. None if no call ran in both."""
     found = list(_between(outputs, TRACED, UNTRACED, tolerance))
-    return [each for each in found if not each.difference.within_tolerance] if found else None
+    changes = [each for each in found if not each.difference.within_tolerance]
+    # With no source, both passes ran the same binary, and their agreement shows nothing.
+    twins = any(program.source for program in outputs.bundle.programs.values())
+    return changes if changes or (found and twins) else None
 
 
 def first_flaky(outputs: calls.Outputs, side: SideName, tolerance: Tolerance) -> list[FlakyReport]:
@@ -33,12 +37,19 @@ def first_flaky(outputs: calls.Outputs, side: SideName, tolerance: Tolerance) ->
     return list(dict.fromkeys(found[:1] + beyond[:1]))
 
 
-def failure_of(bundle: BundleReader, side: SideName) -> Failure | None:
-    """The first call that failed, or else how the recording came to stop early."""
+def failure_of(
+    bundle: BundleReader, side: SideName, other: BundleReader | None = None
+) -> Failure | None:
+    """The first call that failed, or else how the recording came to stop early.
+
+    An `other` run of the same calls, which got further, tells which dispatch was in flight.
+    """
     ending = bundle.ending
     if ending is not None and ending.status == "complete":
         return None
     scopes = [s for run, each in bundle.passes.items() if run.variant != "poisoned" for s in each]
+    # Where both passes stopped, as under `capture`, the traced one can name the dispatch.
+    scopes.sort(key=lambda scope: scope.key.run != TRACED)
     status = ending.status if ending else "cut"
     message = ending.message if ending else "the recording has no end: it was killed, or cut off"
     scope = next((s for s in scopes if not s.finished), None)
@@ -55,6 +66,11 @@ def failure_of(bundle: BundleReader, side: SideName) -> Failure | None:
         return Failure(side, status, message, where)
     following = scope.first_id + scope.dispatch_count
     last = bundle.execution(following - 1) if following else None
+    maybe_lost = not (scope.finished or bundle.header.unbuffered)
+    name = None
+    # A hang gives the writer time to catch up. After a crash, any later dispatch may be the one.
+    if status == "timeout" or not maybe_lost:
+        name = _next_there(bundle, scope, other) or _next_by_outline(bundle, scope)
     return Failure(
         side,
         status,
@@ -62,25 +78,42 @@ def failure_of(bundle: BundleReader, side: SideName) -> Failure | None:
         where,
         last.id if last else None,
         last.name if last else None,
-        following if (name := _next_kernel(bundle, scope)) else None,
+        following if name else None,
         name,
-        # A hang gives the writer time to catch up.
-        maybe_lost=not (scope.finished or bundle.header.unbuffered or status == "timeout"),
+        maybe_lost,
     )
 
 
-def _next_kernel(bundle: BundleReader, scope: Scope) -> str | None:
-    """By the outline, where the program goes on in a straight line."""
+def _next_there(bundle: BundleReader, scope: Scope, other: BundleReader | None) -> str | None:
+    """What another run did next, if it took the same path up to there."""
+    twin = next((s for s in other.traced if s.identity == scope.identity), None) if other else None
+    if other is None or twin is None or twin.dispatch_count <= scope.dispatch_count:
+        return None
+    pairs = zip(bundle.executions(scope), other.executions(twin), strict=False)
+    if pairing.same_structure(bundle, other) and all(a.name == b.name for a, b in pairs):
+        return other.execution(twin.first_id + scope.dispatch_count).name
+    return None
+
+
+def _next_by_outline(bundle: BundleReader, scope: Scope) -> str | None:
+    """None at the edge of a loop or a branch, where only the data says what comes next."""
     if scope.dispatch_count:
         last = bundle.execution(scope.first_id + scope.dispatch_count - 1)
         outline = None if last.record.program is None else bundle.outline(last.record.program)
         later = outline.sites[last.record.position + 1 :] if outline else ()
-        return outline.kernels[later[0].kernel].name if outline and later else None
-    prefix = scope.begin.function.removesuffix("$async") if scope.call is not None else "_init"
-    for outline in filter(None, map(bundle.outline, bundle.programs)):
-        names = (outline.kernels[site.kernel].name for site in outline.sites)
-        if name := next((name for name in names if name.startswith(prefix)), None):
-            return name
+        if outline and later and last.site and later[0].block == last.site.block:
+            return outline.kernels[later[0].kernel].name
+        return None
+    # A kernel is named for the first function that uses it.
+    function = re.escape(scope.begin.function.removesuffix("$async"))
+    own = re.compile("_initializer" if scope.call is None else rf"{function}(.async)?_dispatch")
+    for program in bundle.programs.values():
+        started = program.id in scope.begin.programs or program.name == scope.begin.module
+        if started and (outline := bundle.outline(program.id)):
+            blocks = [s.block for s in outline.sites if own.match(outline.kernels[s.kernel].name)]
+            if blocks and blocks[0] == blocks[-1]:
+                first = next(site for site in outline.sites if site.block == blocks[0])
+                return outline.kernels[first.kernel].name
     return None
 
 

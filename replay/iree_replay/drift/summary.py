@@ -124,6 +124,8 @@ def _limits(bundle: BundleReader) -> Iterator[str]:
         )
     if bundle.passes and not bundle.traced:
         more = "use --capture full" if capture.level == "io" else "that needs the source"
+        if capture.level != "io" and not bare:
+            more = "`iree-replay run -o` makes a bundle that has them"
         yield f"it holds calls only; to compare dispatches, {more}"
     elif capture.filtered:
         yield "it holds the tensors of only the dispatches that the filters chose"
