@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import shutil
 
 import pytest
@@ -11,12 +12,13 @@ from iree_replay.report import html
 from tests.report import samples
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 ROWS = ".dispatches tr[data-id]"
 
 
 @pytest.fixture(scope="module")
 def browser():
+    if CHROMIUM is None:
+        (pytest.fail if os.environ.get("IREE_REPLAY_TEST_ALL") else pytest.skip)("needs Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 

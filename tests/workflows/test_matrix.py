@@ -118,6 +118,7 @@ def test_diff_writes_each_format(archive, tmp_path):
     [
         (["-o", "kept.ireebundle"], "-o keeps one replay"),
         (["--baseline", "none.json"], "cannot read the baseline"),
+        (["--scheduler", "nonsense://"], "no Dask scheduler answers"),
         (["--jobs", "0"], "--jobs"),
     ],
 )

@@ -123,7 +123,10 @@ def failure(failure: Failure) -> str:
         text += f" Dispatch {failure.last_finished}, {failure.last_finished_name}, finished last."
     if failure.in_flight is not None:
         text += f" Next came dispatch {failure.in_flight}, {failure.in_flight_name}."
-    return text + " Later ones may have finished and been lost in a buffer." * failure.maybe_lost
+    if failure.maybe_lost:
+        which = "Dispatches" if failure.last_finished is None else "Later ones"
+        text += f" {which} may have finished and been lost in a buffer; --unbuffered loses none."
+    return text
 
 
 def flaky(flaky: FlakyReport) -> str:

@@ -33,6 +33,8 @@ def connect(address: str) -> Iterator[Cluster]:
     except ImportError:
         raise UsageError("--scheduler needs Dask: pip install 'iree-replay[dask]'") from None
     try:
+        # A client that is given a malformed address hangs as it is destroyed.
+        distributed.comm.resolve_address(address)
         client = distributed.Client(address, timeout=_PATIENCE, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(
