@@ -10,26 +10,19 @@ import iree.compiler
 import iree.runtime
 import numpy as np
 
-# One dense layer, which also keeps the sum of all that it has given.
+# One dense layer, and the sum of the squares of what it gives.
 SOURCE = """
-util.global private mutable @seen = dense<0.0> : tensor<2x4xf32>
-
-func.func @layer(%x: tensor<2x8xf32>, %w: tensor<8x4xf32>) -> tensor<2x4xf32> {
-  %zero = arith.constant dense<0.0> : tensor<2x4xf32>
-  %scores = linalg.matmul ins(%x, %w : tensor<2x8xf32>, tensor<8x4xf32>)
-                          outs(%zero : tensor<2x4xf32>) -> tensor<2x4xf32>
-  %p = math.tanh %scores : tensor<2x4xf32>
-  %old = util.global.load @seen : tensor<2x4xf32>
-  %new = arith.addf %old, %p : tensor<2x4xf32>
-  util.global.store %new, @seen : tensor<2x4xf32>
-  return %p : tensor<2x4xf32>
-}
-
-func.func @first_total() -> f32 {
-  %seen = util.global.load @seen : tensor<2x4xf32>
-  %c0 = arith.constant 0 : index
-  %first = tensor.extract %seen[%c0, %c0] : tensor<2x4xf32>
-  return %first : f32
+func.func @score(%x: tensor<2x8xf32>, %w: tensor<8x4xf32>) -> f32 {
+  %zeros = arith.constant dense<0.0> : tensor<2x4xf32>
+  %product = linalg.matmul ins(%x, %w : tensor<2x8xf32>, tensor<8x4xf32>)
+                           outs(%zeros : tensor<2x4xf32>) -> tensor<2x4xf32>
+  %y = math.tanh %product : tensor<2x4xf32>
+  %squares = arith.mulf %y, %y : tensor<2x4xf32>
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %sum = linalg.reduce { arith.addf } ins(%squares : tensor<2x4xf32>)
+                                      outs(%zero : tensor<f32>) dimensions = [0, 1]
+  %score = tensor.extract %sum[] : tensor<f32>
+  return %score : f32
 }
 """
 TARGETS = {
@@ -48,6 +41,5 @@ model = iree.runtime.load_vm_flatbuffer(binary, driver=driver)
 random = np.random.default_rng(0)
 weights = random.standard_normal((8, 4), np.float32)
 for batch in range(3):
-    y = model.layer(random.standard_normal((2, 8), np.float32), weights)
-    print(f"batch {batch}: {y.shape}")
-print(f"the first unit's total is {model.first_total():.4f}")
+    score = model.score(random.standard_normal((2, 8), np.float32), weights)
+    print(f"batch {batch}: {score:.4f}")
