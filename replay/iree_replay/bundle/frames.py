@@ -135,6 +135,8 @@ class FrameFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.size = os.fstat(descriptor).st_size
+        # The offsets of the frames whose payloads have passed their checksums.
+        self.sound: set[int] = set()
 
     def head(self, offset: int) -> Head:
         if self.descriptor < 0:
@@ -171,6 +173,7 @@ class FrameFile:
             raise _unreadable(head.offset, error) from None
         if read != head.stored or xxhash.xxh3_64_intdigest(into.data) != head.checksum:
             raise DamagedBundleError(f"the frame at byte {head.offset} fails its checksum")
+        self.sound.add(head.offset)
         return into
 
     def scan(self) -> Iterator[Head | range]:

@@ -152,6 +152,20 @@ class BundleReader:
             raise DamagedBundleError(f"the index disagrees with the frame at byte {offset}")
         return self.file.payload(head).data
 
+    def check_unread(self) -> None:
+        """Checks the checksums of all that has not been read, and adds a failure to `damage`."""
+        if self.damage:
+            return
+        try:
+            offset = frames.PREAMBLE_SIZE
+            while offset < self.file.size:
+                head = self.file.head(offset)
+                if offset not in self.file.sound:
+                    self.file.stored(head)
+                offset = head.end
+        except DamagedBundleError as error:
+            self.damage.append(str(error))
+
     @functools.cached_property
     def passes(self) -> dict[Pass, list[Scope]]:
         """Each pass's scopes in the order they started. The pass that ran live comes first."""

@@ -6,6 +6,7 @@ import collections
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,10 @@ from iree_replay.errors import UsageError, WriteError
 from iree_replay.values.tensor import Bytes, Tensor, Value
 
 _QUEUE_BYTES = 32 << 20
+# Dispatches share a frame until they are this many or this old, or have brought this many bytes.
 _BATCH_DISPATCHES = 256
 _BATCH_SECONDS = 0.05
+_BATCH_BYTES = 1 << 20
 
 
 def check_destination(path: Path, force: bool) -> None:
@@ -78,6 +81,7 @@ class BundleWriter:
         self._unbuffered, self._compress, self._elsewhere = unbuffered, compress, elsewhere
         self._known: set[Digest] = set()
         self._batches: dict[ScopeKey, list[Dispatch]] = {}
+        self._batch_due, self._batch_bytes = 0.0, 0
         self._queue: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
         self._queued_bytes = 0
         self._failure: BaseException | None = None
@@ -97,6 +101,7 @@ class BundleWriter:
         with self._changed:
             if array.size and digest not in self._known and digest not in self._elsewhere:
                 self._known.add(digest)
+                self._batch_bytes += array.size
                 self._submit(array.size, lambda: self._write_blob(digest, array, float_width))
                 pending = True
             else:
@@ -133,9 +138,13 @@ class BundleWriter:
     def dispatch(self, scope: ScopeKey, record: Dispatch) -> None:
         with self._changed:
             self._check_open()
+            now = time.monotonic()
+            if not self._batches:
+                self._batch_due = now + _BATCH_SECONDS
             batch = self._batches.setdefault(scope, [])
             batch.append(record)
-            if self._unbuffered or len(batch) >= _BATCH_DISPATCHES:
+            full = len(batch) >= _BATCH_DISPATCHES or self._batch_bytes >= _BATCH_BYTES
+            if self._unbuffered or full or now > self._batch_due:
                 self._submit_batches()
                 self._wait(lambda: self._queued_bytes <= _QUEUE_BYTES)
             elif len(batch) == 1:
@@ -224,6 +233,7 @@ class BundleWriter:
             self._submit(data.size, write)
 
     def _submit_batches(self) -> None:
+        self._batch_bytes = 0
         while self._batches:
             scope, batch = self._batches.popitem()
             # As a job, a batch that cannot be packed stops the file like any failed write.

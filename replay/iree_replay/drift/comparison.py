@@ -81,9 +81,13 @@ class Comparison:
         self._settle(outputs_agree)
         entries = [e.report() if isinstance(e, Case) else e for e in self.dispatches.entries]
         culprits = [entry.id for entry in entries if entry.status == "introduced"]
+        for bundle, path in zip(self.bundles, (paths.recorded, paths.replayed), strict=True):
+            if path is not None and not self.dispatches.unexamined:
+                bundle.check_unread()  # Tensors with equal hashes were never read.
         self._list_gaps(entries, bool(outputs))
         tolerance, sides = self.judging.tolerance, list(zip(self.bundles, SIDES, strict=True))
-        failures = [f for bundle, side in sides if (f := consistency.failure_of(bundle, side))]
+        endings = map(consistency.failure_of, self.bundles, SIDES, reversed(self.bundles))
+        failures = list(filter(None, endings))
         flaky, health = [], []
         try:
             for (bundle, side), held in zip(sides, self.outputs, strict=True):

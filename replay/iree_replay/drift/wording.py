@@ -89,7 +89,9 @@ def bundle_gaps(bundle: BundleReader, side: SideName) -> Iterator[Skipped]:
     where = f"the {side} side"
     for problem in bundle.damage[:3]:
         yield Skipped(f"part of {where}", f"its bundle is damaged: {problem}", blocking=True)
-    if bundle.ending is not None and bundle.ending.status in ("cut", "interrupted"):
+    status = bundle.ending.status if bundle.ending else "cut"
+    # A failure of the replayed side is the verdict itself.
+    if status in ("cut", "interrupted") or (status != "complete" and side == "recorded"):
         yield Skipped(f"the rest of {where}", "its recording stopped early", blocking=True)
     for note in bundle.notes:
         yield Skipped(f"on {where}", note.text, note.incomplete)
