@@ -22,7 +22,7 @@ _SLOTS: dict[str, SlotType] = {"i": "i32", "I": "i64", "f": "f32", "F": "f64"}
 # What a module that does not suit the runtime or the device says as it is registered.
 _MISFITS = re.compile(
     r"INCOMPATIBLE|version mismatch|is not registered on the context|required import"
-    r"|not found or unavailable|HAL device .* not found|import function signature mismatch"
+    r"|not found or unavailable|HAL device .* not found|resolving module .* imports"
 )
 
 
