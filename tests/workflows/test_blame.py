@@ -227,7 +227,7 @@ def test_undefined_elements_never_count_but_the_others_do(device):
             model.main(normal(4, seed=call))
     assert iree_replay.replay("a.ireebundle").verdict == "match"
     report = iree_replay.replay(
-        "a.ireebundle", compiler=make_wrapper("compile", "operator:dispatch")
+        "a.ireebundle", compiler=make_wrapper("compile", "operator:dispatch_0")
     )
     assert not report.outputs_match and len(report.culprits) == 4
 
@@ -237,9 +237,9 @@ def test_a_healthy_narrow_model_has_no_culprit(element):
     dtype = {"f16": np.float16, "bf16": pytest.importorskip("ml_dtypes").bfloat16}[element]
     weights = {name: each.astype(dtype) for name, each in layer_weights().items()}
     with iree_replay.Recorder("a.ireebundle") as recorder:
-        model = recorder.load(
-            LAYERS.read_text().replace("f32", element), parameters={"model": weights}
-        )
+        # IREE's softmax does not link in f16.
+        text = LAYERS.read_text().replace("softmax dimension(1)", "tanh")
+        model = recorder.load(text.replace("f32", element), parameters={"model": weights})
         model.main(normal(8, 64).astype(dtype))
     for flag in ("--iree-opt-data-tiling", "--iree-llvmcpu-target-cpu=generic"):
         assert iree_replay.replay("a.ireebundle", compile_flags=flag).verdict == "match"

@@ -25,6 +25,7 @@ from iree_replay.options import Capture
 
 _TO_FLOW = ("--compile-to=flow", "--mlir-print-debuginfo")
 FROM_FLOW = "--compile-from=flow"
+_NO_REUSE = "--iree-hal-memoization=false"
 _TRIVIAL = b"func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> { return %x : tensor<2xf32> }"
 
 
@@ -146,7 +147,13 @@ class Builder:
 
     def _edited(self, flow: bytes, edit: object, make: Callable[[], bytes]) -> bytes:
         key = _editors(), digest_of(flow), edit
-        return self.compiler.derive(key, make, "flow.mlir", flags_after_flow(self.target.flags))
+        flags = list(self.target.flags)
+        # IREE's Vulkan driver replays a reused command buffer's copies on the buffers of its
+        # first run, and every trace is a copy.
+        vulkan = self.target.backend == "vulkan-spirv" and edit != "untraced"
+        if vulkan and name_of(_NO_REUSE) not in map(name_of, flags):
+            flags.append(_NO_REUSE)
+        return self.compiler.derive(key, make, "flow.mlir", flags_after_flow(flags))
 
     def _device(self) -> str:
         from iree_replay.compiler.isolate import device_of

@@ -193,8 +193,20 @@ class _Tracer:
 
 def _pinned(tensor: Shaped) -> Shaped:
     """Without the barrier, the scheduler moves traces out of program order."""
+    if _is_carried(tensor.value):
+        return tensor  # IREE would not wait for such a value before a barrier, and the trace races.
     value = mlir.create("util.optimization_barrier", [tensor.value], tensor.value.type)
     return Shaped(value, tensor.dims)
+
+
+def _is_carried(value: Any) -> bool:
+    """Whether it comes into, or out of, a loop or a branch."""
+    source = mlir.definition(value)
+    if source is None:
+        return True
+    if source.name in ("flow.tensor.reshape", "flow.tensor.bitcast"):
+        return _is_carried(source.operands[0])
+    return bool(source.name.startswith("scf."))
 
 
 def _readable(tensor: Shaped) -> Shaped:
