@@ -162,6 +162,13 @@ def test_a_wrong_source_is_not_kept(path, caplog):
     assert "is not the source of this binary" in caplog.text
 
 
+def test_a_source_that_computes_something_else_is_noticed(path, caplog):
+    with iree_replay.capture(path, source=LIBRARY.replace("addf", "mulf")):
+        load(LIBRARY).twice(ONES)
+    assert "the traced build gave other results" in caplog.text
+    assert iree_replay.replay(path, device="local-task").verdict == "drift"
+
+
 @pytest.mark.parametrize("live", [False, True])
 def test_an_argument_changed_in_place_is_changed_once(path, live):
     with iree_replay.capture(path, source=IN_PLACE, live=live):

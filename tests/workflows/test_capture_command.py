@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -17,9 +18,12 @@ from tests.support import COMMAND, ROOT, cli, cli_json
 from tools.plant_fault import make_wrapper
 
 SOURCE = """
-func.func @good(%x: tensor<?xf32>) -> tensor<?xf32> {
-  %y = arith.addf %x, %x : tensor<?xf32>
-  return %y : tensor<?xf32>
+func.func @good(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.addf %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+func.func @echo(%x: tensor<?xf32>) -> tensor<?xf32> {
+  return %x : tensor<?xf32>
 }
 func.func @bad(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = arith.mulf %x, %x : tensor<4xf32>
@@ -72,7 +76,12 @@ def line(code, *options):
 def start(code, *options):
     """Returns once the application has made its first call."""
     command = subprocess.Popen(
-        [*COMMAND, *line(code, *options)], stdout=subprocess.PIPE, text=True, start_new_session=True
+        [*COMMAND, *line(code, *options)],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell's background job, as this suite may be, ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert command.stdout.readline() == "[2. 2. 2. 2.]\n"
     return command
@@ -110,16 +119,11 @@ def test_streams_arguments_status_and_sitecustomize_stay_the_applications():
 
 
 def test_another_environment_borrows_this_package_through_a_shell():
-    import iree.runtime
-    import numpy
-
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
     (packages,) = Path("other").glob("lib/*/site-packages")
-    for module, up in ((iree.runtime, 2), (numpy, 1)):
-        home = Path(module.__file__).parents[up]
-        for each in (*home.glob("iree"), *home.glob("iree_base*"), *home.glob("numpy*")):
-            if not (packages / each.name).exists():
-                (packages / each.name).symlink_to(each)
+    for pattern in ("iree", "iree_base*", "numpy*", "ml_dtypes*"):
+        for each in Path(sysconfig.get_path("platlib")).glob(pattern):
+            (packages / each.name).symlink_to(each)
     command = [*line("", *TRACED)[:-2], "sh", "-c", "other/bin/python app.py; echo after"]
     contents = json.loads(cli(command[0], "--json", "-", *command[1:]).stdout)
     assert (contents["status"], contents["dispatch_count"]) == ("complete", 1)
@@ -169,11 +173,13 @@ def test_a_second_process_that_uses_iree_is_reported_and_harms_nothing(code):
 
 @pytest.mark.parametrize("live", [(), ("--live",)])
 def test_a_crash_keeps_the_call_in_flight_and_names_its_dispatch(faulty, live):
-    cli(*line("model.bad(3 * x)", *faulty("crash"), *live), expect=128 + signal.SIGSEGV)
+    options = *faulty("crash"), "--unbuffered", *live
+    cli(*line("model.bad(3 * x)", *options), expect=128 + signal.SIGSEGV)
     contents = jobs.show(BUNDLE)
     assert (contents.status, contents.call_count) == ("crashed", 2)
     assert contents.scopes[-1].arguments[0].statistics.maximum == 3
     assert contents.failure.last_finished_name.startswith("good")
+    assert contents.failure.in_flight_name.startswith("bad")
 
 
 def test_a_timeout_limits_calls_and_not_the_application(faulty):
@@ -231,7 +237,7 @@ def test_a_full_disk_stops_the_recording_but_not_the_application():
 import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 for _ in range(3):
-    y = model.good(np.random.rand(100_000).astype(np.float32))
+    y = model.echo(np.random.rand(100_000).astype(np.float32))
 print("done", y.shape)
 """
     done = cli(*line(code, *TRACED), expect=2)

@@ -12,9 +12,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.writer import check_destination
 from iree_replay.compiler import hooks
 from iree_replay.compiler.tool import installed_package
+from iree_replay.drift.summary import contents_of
 from iree_replay.errors import UsageError
 from iree_replay.options import (
     Build,
@@ -29,7 +31,7 @@ from iree_replay.options import (
 from iree_replay.patching import Patches
 from iree_replay.report.text import printable
 from iree_replay.runtime import relay
-from iree_replay.workflows import jobs, passes
+from iree_replay.workflows import passes
 from iree_replay.workflows.capture.capturer import CAPTURING, Capturer
 from iree_replay.workflows.capture.origins import check_sources
 from iree_replay.workflows.capture.plan import NEVER_RAN, Plan, checked
@@ -137,8 +139,12 @@ class _Block:
             except UsageError as error:
                 journal.note(f"the dispatches are not traced: {error}")
         capturer.recording.finish()
-        for limit in jobs.show(path).limits:
+        with BundleReader(path) as bundle:
+            contents = contents_of(bundle, checked=True)
+        for limit in contents.limits:
             self._say(f"{path.name}: {limit}")
+        if contents.tracing_changed_result:
+            self._say(f"{path.name}: the traced build gave other results than the code's own")
 
     def _hear(self, event: str, detail: object) -> None:
         if event == "owed" and isinstance(detail, int):

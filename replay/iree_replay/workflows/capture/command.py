@@ -14,9 +14,9 @@ from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Ending, Note
 from iree_replay.bundle.writer import BundleWriter, check_destination
 from iree_replay.drift.contents import Contents
+from iree_replay.drift.summary import contents_of
 from iree_replay.errors import DamagedBundleError, Error, ProgramError, UsageError
 from iree_replay.options import Keeping, Running
-from iree_replay.workflows import jobs
 from iree_replay.workflows.capture.launch import Outcome, launch
 from iree_replay.workflows.capture.origins import check_sources
 from iree_replay.workflows.capture.plan import NEVER_RAN, Plan, checked
@@ -58,7 +58,7 @@ def capture(
     check_destination(path, keeping.force)
     if not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write {path}: its folder is read-only; write elsewhere")
-    with Supervisor() as owner:
+    with Supervisor(replacing=path) as owner:
         plan = Plan(path.absolute(), keeping, sources, build, application.live, owner.scratch)
         outcome = launch(plan, application.command, running.timeout, application.stdout)
         captured = Captured(_status(outcome))
@@ -74,7 +74,8 @@ def capture(
             finally:
                 _settle(path)
                 if _identity(path) not in (None, old):
-                    captured.contents = jobs.show(path)
+                    with BundleReader(path) as bundle:
+                        captured.contents = contents_of(bundle, checked=True)
         except Error as error:
             captured.error = error
     return captured
@@ -82,7 +83,8 @@ def capture(
 
 def _complete(plan: Plan, outcome: Outcome, timeout: float | None, on_step: OnStep) -> None:
     with BundleReader(plan.path) as bundle:
-        if not bundle.live or (set_aside(plan.path).exists() and _fell_short(bundle, outcome)):
+        replacing = os.path.lexists(set_aside(plan.path))
+        if not bundle.live or (replacing and _fell_short(bundle, outcome)):
             raise UsageError("the application ended before its first call; nothing was recorded")
         index, ending = bundle.index, _ending(bundle, outcome, timeout)
     if index.holes:
@@ -114,7 +116,7 @@ def _trace(
     arguments = plan, interpreter, ending, in_flight
     try:
         with Supervisor(timeout, on_step) as supervisor:
-            mistake = supervisor.run(
+            problem = supervisor.run(
                 "capture.inside:trace", *arguments, python=interpreter.executable
             )
     except ChildDiedError as died:
@@ -129,8 +131,8 @@ def _trace(
         raise _Untraced(str(error)) from error
     except KeyboardInterrupt as error:
         raise _Untraced("that pass was interrupted") from error
-    if mistake:
-        raise UsageError(mistake)
+    if problem:
+        raise problem
 
 
 def _seal(path: Path, index: Index, notes: list[Note], ending: Ending) -> None:
@@ -143,7 +145,7 @@ def _seal(path: Path, index: Index, notes: list[Note], ending: Ending) -> None:
 
 def _settle(path: Path) -> None:
     """Where nothing was recorded, leaves all as it was."""
-    if set_aside(path).exists():
+    if os.path.lexists(set_aside(path)):
         set_aside(path).replace(path)
         return
     try:
@@ -196,6 +198,8 @@ def _status(outcome: Outcome) -> int:
 
 
 def _nothing_recorded(outcome: Outcome) -> str:
+    if outcome.stopped:
+        return "nothing was recorded: the application was interrupted before its first call"
     if outcome.started:
         return (
             "nothing was recorded: the application loaded no compiled module with iree.runtime. "

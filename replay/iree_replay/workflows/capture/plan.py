@@ -15,8 +15,8 @@ from iree_replay.errors import UsageError
 from iree_replay.options import Build, Keeping
 
 NEVER_RAN = (
-    "some asynchronous calls had not run when the recording ended, so they and later calls of "
-    "their context are missing"
+    "a call had been made but had not run when the recording ended, so it and any later calls of "
+    "its context are missing"
 )
 
 

@@ -37,7 +37,11 @@ def add_traced_pass(
     journal.modules = {}
     for number, uri in uris.items():
         module, at_fault = origins.twin(loaded[number], uri)
-        journal.add_program(module, source.program(number).name, number)
+        journal.modules[number] = module
+        if module.source is None:
+            module.file_name, module.flags = f"{source.program(number).name}.vmfb", ()
+        if source.program(number).flow is None:  # Otherwise --live has stored the same.
+            journal.add_program(module, source.program(number).name, number)
         mistake = mistake or (module.notes[0] if at_fault else None)
     if unused := origins.unused([each.binaries["untraced"] for each in loaded.values()]):
         mistake = mistake or (
