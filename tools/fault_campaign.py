@@ -1,7 +1,8 @@
 """Plants faults across a model's kernels, and counts how often `iree-replay run` names them.
 
 Each fault is planted once in the recording and once in the replay. A trial passes if every
-planted kernel has a culprit, no other kernel has one, and each culprit's `wrong_side` is right.
+planted kernel has a culprit, no other kernel has one, each culprit's `wrong_side` is right, and
+tracing is not suspected.
 
 For MiniLM, take `onnx/model.onnx` of `Xenova/all-MiniLM-L6-v2` on huggingface.co, and the ids of
 128 tokens as a 1x128 array of int64:
@@ -116,6 +117,8 @@ def misses(report: Any, faults: Sequence[str], side: str) -> list[str]:
         *(f"not named: {kernel}" for kernel in planted if not any(kernel in n for n in names)),
         *(f"innocent: {name}" for name in names if not any(kernel in name for kernel in planted)),
         *(f"wrong_side is {json.dumps(other)}" for other in sides),
+        # Both builds have the fault, so tracing must not be suspected.
+        *(["tracing_changed_result is true"] if report["tracing_changed_result"] else []),
     ]
 
 

@@ -104,7 +104,9 @@ def _operator(kernel: Any) -> None:
 
 
 def _constant(kernel: Any) -> None:
-    for op in descendants(kernel):
+    # In order of use: the order of their definitions differs from one build to the next.
+    used = (definition(value) for user in descendants(kernel) for value in user.operands)
+    for op in (op for op in used if op is not None):
         # Masks and epsilons are passed over: 0.05% of those changes no result.
         is_float = op.name == "arith.constant" and isinstance(op.result.type, ir.FloatType)
         if is_float and 1e-3 < abs(number := op.attributes["value"].value) < 1e6:

@@ -181,6 +181,20 @@ def test_only_chooses_the_builds_that_have_the_fault(only, spoiled):
     assert {name for name, product in products.items() if np.isnan(product).any()} == spoiled
 
 
+def test_every_build_has_the_same_constant_wrong():
+    program = PROGRAM.replace(
+        "%sum = arith.addf %scaled,",
+        "%more = arith.addf %scaled, %seven : f32\n%sum = arith.addf %more,",
+    )
+    program = program.replace("%empty =", "%seven = arith.constant 7.0 : f32\n%empty =")
+    builder = Builder(
+        Compiler(str(make_wrapper("wrapper", "constant:elementwise"))), "local-task", []
+    )
+    module = builder.from_source("program.mlir", program.encode(), Capture())
+    for variant in ("untraced", "traced"):
+        assert close(run(module.binaries[variant])[1], X * 3.0015 + 7 + B)
+
+
 def test_a_module_without_the_kernel_is_compiled_as_it_is():
     product, biased = run(build("nan:softmax"))
     assert close(product, X @ W)
