@@ -13,6 +13,7 @@ import iree_replay
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
+GOLDEN = ROOT / "formats" / "golden"
 COMMAND = [sys.executable, "-m", "iree_replay"]
 
 

@@ -224,3 +224,30 @@ def forge(path, parts, edit_rows=bytes):
     append(Kind.TRAILER, TRAILER_KEY.pack(start, len(rows) // frames.ROW.itemsize), b"")
     path.write_bytes(data)
     return path
+
+
+def edited(source, path, edit):
+    """A sound copy in which `edit` has changed maps in place, at any depth, in outlines too."""
+
+    def walk(tree):
+        if isinstance(tree, dict):
+            edit(tree)
+        for each in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(each, dict | list):
+                walk(each)
+        return tree
+
+    with BundleReader(source) as reader:
+        outlines = {program.outline: None for program in reader.programs.values()}
+    parts = take_apart(source)
+    for part in parts:
+        if part[0] != Kind.BLOB or part[1][:16] in outlines:
+            tree = walk(msgpack.unpackb(part[2]))
+            if part[0] == Kind.METADATA and tree.get("outline"):
+                tree["outline"] = outlines[tree["outline"]]
+            part[2] = msgpack.packb(tree)
+            if part[0] == Kind.BLOB:
+                digest = outlines[part[1][:16]] = frames.digest_of(part[2])
+                part[1] = frames.BLOB_KEY.pack(digest, len(part[2]), 0)
+    assert parts != take_apart(source), "the edit changed nothing"
+    return forge(path, parts)

@@ -120,6 +120,16 @@ def test_dispatches_reach_the_file_during_a_hang(tmp_path):
     writer.close(b.COMPLETE)
 
 
+def test_a_dispatch_with_large_results_does_not_wait_for_its_batch(tmp_path):
+    writer = BundleWriter(tmp_path / "a")
+    writer.begin(b.CALL, r.Begin())
+    for seed in range(3):
+        result = writer.tensor(b.floats(seed, 1 << 18))
+        writer.dispatch(b.CALL, r.Dispatch(0, results=(result,)))
+    writer.close(b.COMPLETE)
+    assert len(b.heads(tmp_path / "a", frames.Kind.DISPATCHES)) == 3
+
+
 def test_nothing_can_be_added_after_the_end(tmp_path):
     writer = started(tmp_path / "a")
     writer.close(b.COMPLETE)
