@@ -24,7 +24,10 @@ TraceKind: TypeAlias = Literal[
 
 PREFIX = "iree-replay/"
 SCALARS_PER_CARRIER = 8
-_KEY = re.compile(rf"{PREFIX}(\w+)/({'|'.join(get_args(TraceKind))})/(\d{{1,9}}(?:,\d{{1,9}})*)")
+_KEY = re.compile(
+    rf"{PREFIX}(\w+)/({'|'.join(get_args(TraceKind))})/(\d{{1,9}}(?:,\d{{1,9}})*)"
+    r"(?:/(\d{1,4})of(\d{1,4}))?"
+)
 
 
 class TraceKey(NamedTuple):
@@ -32,9 +35,13 @@ class TraceKey(NamedTuple):
     token: str
     kind: TraceKind
     numbers: tuple[int, ...]
+    # Its tensors may be split over several trace operations, which count from 1.
+    part: int = 1
+    parts: int = 1
 
     def __str__(self) -> str:
-        return f"{PREFIX}{self.token}/{self.kind}/{','.join(map(str, self.numbers))}"
+        part = f"/{self.part}of{self.parts}" * (self.parts > 1)
+        return f"{PREFIX}{self.token}/{self.kind}/{','.join(map(str, self.numbers))}{part}"
 
 
 def token_of(flow: Digest) -> str:
@@ -47,4 +54,5 @@ def parse_key(key: str) -> TraceKey | None:
     match = _KEY.fullmatch(key)
     if match is None:
         return None
-    return TraceKey(match[1], cast(TraceKind, match[2]), tuple(map(int, match[3].split(","))))
+    numbers, part = tuple(map(int, match[3].split(","))), (int(match[4] or 1), int(match[5] or 1))
+    return TraceKey(match[1], cast(TraceKind, match[2]), numbers, *part)

@@ -182,13 +182,22 @@ class _Tracer:
             self._trace("uses", [position], [_readable(_pinned(t)) for t in site.dispatch.operands])
 
     def _trace(self, kind: TraceKind, numbers: list[int], tensors: list[Shaped]) -> None:
-        dims = [dim for tensor in tensors for dim in tensor.dims]
-        mlir.create(
-            "flow.tensor.trace",
-            [*(tensor.value for tensor in tensors), *dims],
-            key=ir.StringAttr.get(str(TraceKey(self._token, kind, tuple(numbers)))),
-            operandSegmentSizes=mlir.segments(len(tensors), len(dims)),
-        )
+        # A trace of two dynamic tensors prints as text that does not parse, which would break
+        # every tool that stops the compiler at a phase and goes on from there.
+        groups: list[list[Shaped]] = [[]]
+        for tensor in tensors:
+            if tensor.dims and any(each.dims for each in groups[-1]):
+                groups.append([])
+            groups[-1].append(tensor)
+        for part, group in enumerate(groups, 1):
+            dims = [dim for tensor in group for dim in tensor.dims]
+            key = TraceKey(self._token, kind, tuple(numbers), part, len(groups))
+            mlir.create(
+                "flow.tensor.trace",
+                [*(tensor.value for tensor in group), *dims],
+                key=ir.StringAttr.get(str(key)),
+                operandSegmentSizes=mlir.segments(len(group), len(dims)),
+            )
 
 
 def _pinned(tensor: Shaped) -> Shaped:

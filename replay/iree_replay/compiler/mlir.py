@@ -28,7 +28,7 @@ def parsed(text: bytes) -> Iterator[Any]:
 
 
 def printed(operation: Any, *, generic: bool = True) -> bytes:
-    # In its custom form, a trace of two dynamic tensors does not parse back.
+    # Some custom forms, such as that of a trace of two dynamic tensors, do not parse back.
     text: bytes = operation.get_asm(
         binary=True, print_generic_op_form=generic, enable_debug_info=generic
     )

@@ -96,6 +96,7 @@ class Assembler:
         self._programs: dict[str, _Program] = {}
         self._sites = 0
         self._queue: collections.deque[_Pending] = collections.deque()
+        self._parts: dict[object, dict[int, list[Tensor]]] = {}
         self._stock_sites: dict[str, int] | None = None
         self._stock_inputs: dict[str, collections.deque[list[Tensor]]] = {}
         self._level_of: Callable[[str], Level] = lambda name: "io"
@@ -120,6 +121,7 @@ class Assembler:
                     self._complete(pending)
         finally:
             self._queue.clear()
+            self._parts.clear()
             self._stock_inputs.clear()
             self.start(lambda name: "io", lambda traced: None)
             for program in self._programs.values():
@@ -131,15 +133,26 @@ class Assembler:
         key = traces.parse_key(text)
         if key is None:
             self._receive_stock(text, tensors)
-        elif key.token in self._programs:
+        elif key.token in self._programs and (whole := self._joined(key, tensors)) is not None:
             try:
-                self._receive(self._programs[key.token], key, tensors)
+                self._receive(self._programs[key.token], key, whole)
             except (LookupError, ValueError):
                 raise DamagedBundleError("a traced binary does not fit its outline") from None
             # Every waiting site must take its operands now: the next trace may replace them.
             ready = [self._gather(pending) for pending in self._queue]
             for _ in range([*ready, False].index(False)):
                 self._complete(self._queue.popleft())
+
+    def _joined(self, key: traces.TraceKey, tensors: list[Tensor]) -> list[Tensor] | None:
+        """All the tensors of a trace, once its last part is here."""
+        if key.parts == 1:
+            return tensors
+        parts = self._parts.setdefault(key[:3], {})
+        parts[key.part] = tensors
+        if len(parts) < key.parts:
+            return None
+        del self._parts[key[:3]]
+        return [tensor for part in sorted(parts) for tensor in parts[part]]
 
     def _receive(self, program: _Program, key: traces.TraceKey, tensors: list[Tensor]) -> None:
         if key.kind == "constants":
