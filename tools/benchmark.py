@@ -131,7 +131,8 @@ def commands(model: Model, polygraphy: str | None) -> Iterator[Row]:
         sum(r.element.byte_length(r.size) for r in each.operands + each.results) for each in records
     )
     for name, cost in (("record", record), ("run", run)):
-        over = f"{(cost.memory - plain.memory) / MIB:+.0f} MiB; the largest dispatch is {largest / MIB:.0f}"
+        over = f"{(cost.memory - plain.memory) / MIB:+.0f} MiB; "
+        over += f"the largest dispatch is {largest / MIB:.0f}"
         yield (
             f"Peak memory of `{name}`, against untraced",
             f"{cost.memory // MIB} MiB",
@@ -212,7 +213,8 @@ def scale(model: Model, gigabytes: float) -> Iterator[Row]:
             yield *row[:3], f"{row[3]}; memory {(many.memory - few.memory) / MIB:+.0f} MiB"
     once(*probe("grow", model, "large.ireebundle", gigabytes * 1e9))
     once(*probe("loop", "tiny.ireebundle", 1, 1))
-    read = "import iree_replay, sys; iree_replay.open_bundle(sys.argv[1]).dispatches[-1].results[0].numpy()"
+    read = "import iree_replay, sys; bundle = iree_replay.open_bundle(sys.argv[1])"
+    read += "; bundle.dispatches[-1].results[0].numpy()"
     for what, command in (
         ("`show`", [OURS, "show"]),
         ("Reading one tensor", [sys.executable, "-c", read]),

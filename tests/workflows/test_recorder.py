@@ -108,9 +108,12 @@ def test_an_error_of_the_callback_comes_out_as_it_is_and_the_bundle_is_no_match(
 
 
 CONVENTIONS = """
-func.func @scalars(%a: i32, %b: i64, %c: f32) -> (i32, i64, f32) { return %a, %b, %c : i32, i64, f32 }
+func.func @scalars(%a: i32, %b: i64, %c: f32) -> (i32, i64, f32) {
+  return %a, %b, %c : i32, i64, f32
+}
 func.func @lists(%list: !util.list<?>) -> !util.list<?> { return %list : !util.list<?> }
-func.func @into(%x: tensor<4xf32>, %out: !hal.buffer {iree.abi.output = 0 : index}) -> tensor<4xf32> {
+func.func @into(%x: tensor<4xf32>, %out: !hal.buffer {iree.abi.output = 0 : index})
+    -> tensor<4xf32> {
   %y = arith.mulf %x, %x : tensor<4xf32>
   return %y : tensor<4xf32>
 }

@@ -42,7 +42,10 @@ def group(make: Callable[..., object], *options: Decorator) -> Decorator:
             own = {name: values.pop(name) for name in names if name in values}
             return command(**values, **{make.__name__.lstrip("_"): make(**own)})
 
-        return functools.reduce(lambda f, option: option(f), reversed(options), gathered)
+        decorated: Callable[..., Any] = gathered
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
 
     return decorate
 

@@ -16,7 +16,8 @@ from iree_replay.workflows import jobs
     "--all/--summary",
     "whole",
     default=None,
-    help="List every call and dispatch, which reads every tensor, or only the first few. The default is --summary, and --all with --json.",
+    help="List every call and dispatch, which reads every tensor, or only the first few. "
+    "The default is --summary, and --all with --json.",
 )
 @click.option(
     "--dispatch", type=int, metavar="ID", help="Show one dispatch, with its tensors and its kernel."

@@ -99,7 +99,8 @@ def _repeated_byte(type_: Any, byte: int) -> Any:
 
 def _possible_ids(module: Any, sites: Sites) -> dict[int, tuple[int, int]]:
     """Each site's first id and the step to its next, where the program is one straight line."""
-    initial, called = [], []
+    initial: list[int] = []
+    called: list[int] = []
     for position, site in enumerate(sites.found):
         parent = site.dispatch.operation.parent
         if (

@@ -88,9 +88,8 @@ class _Body:
         for before, after in itertools.pairwise(steps):
             if before != after:
                 name = "encode" if before.element_type == after.element_type else "bitcast"
-                value = self.add(
-                    f"flow.tensor.{name} {value} : {_shaped(before, dims)} -> {_shaped(after, dims)}"
-                )
+                types = f"{_shaped(before, dims)} -> {_shaped(after, dims)}"
+                value = self.add(f"flow.tensor.{name} {value} : {types}")
         return value
 
     def scalar(self, type_: Any) -> str:

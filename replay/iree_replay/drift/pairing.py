@@ -117,7 +117,8 @@ def _match(
     guess: bool,
 ) -> Iterator[Pair]:
     """Pairs by value, keeping the order. What lies between two such pairs is paired by order."""
-    start, unmatched = 0, []
+    start = 0
+    unmatched: list[Execution] = []
     for other in theirs:
         distances = []
         reach = _WINDOW + min(len(unmatched), 8 * _WINDOW)

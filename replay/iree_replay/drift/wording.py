@@ -157,7 +157,8 @@ def _drift(report: Report) -> str:
         what = flaky.name if flaky.id is None else f"dispatch {flaky.id}, {flaky.name},"
         return f"On the {flaky.side} side, {what} is not the same from run to run."
     if start := next((entry for entry in report.dispatches if entry.status == "differs"), None):
-        return f"Drift starts at dispatch {start.id}, {start.name}; its cause is not established.{outputs}"
+        where = f"dispatch {start.id}, {start.name}"
+        return f"Drift starts at {where}; its cause is not established.{outputs}"
     if report.outputs_match and report.expected_match is False:
         return "The two sides agree with each other, but not with the expected outputs."
     if report.amplifiers and any(entry.status == "inherited" for entry in report.dispatches):
@@ -188,6 +189,9 @@ def _next_commands(report: Report) -> list[str]:
         options += f" {shlex.quote(f'--compile-flag={flag}')}" * (
             flag not in report.recorded.compile_flags
         )
+    kept = {flag.partition("=")[0] for flag in report.replayed.compile_flags}
+    for name in (flag.partition("=")[0] for flag in report.recorded.compile_flags):
+        options += f" {shlex.quote(f'--drop-flag={name}')}" * (name not in kept)
     options += " --compiler PATH" * ("--compiler" in report.replayed.compiler)
     if report.culprits:
         return [f"iree-replay extract {bundle} --dispatch {report.culprits[0]}{options} -o repro"]

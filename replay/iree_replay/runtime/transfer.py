@@ -163,7 +163,7 @@ def _read(device: Device, buffer: Any, length: int) -> Bytes:
 
 @functools.cache
 def _null() -> Any:
-    """The bindings cannot make a null reference, but they hand one to a module written in Python."""
+    """The bindings cannot make a null reference, but hand one to a module written in Python."""
     caught: list[Any] = []
     interface = rt.PyModuleInterface("null", lambda _: None)
     interface.export("catch", "0r_v", lambda _, reference: caught.append(reference))

@@ -14,13 +14,17 @@ from iree_replay.errors import CompileError, DamagedBundleError, Error, UsageErr
 from iree_replay.runtime import transfer
 from iree_replay.runtime.devices import Device
 from iree_replay.runtime.machine import Loaded, Machine
-from iree_replay.values.tensor import Scalar, Tensor
+from iree_replay.values.tensor import Scalar, Tensor, Value
 from iree_replay.workflows import progress
 from iree_replay.workflows.replayer import Experiment
 
 
 class NotAloneError(Error):
     """This dispatch cannot be run alone here. The message is the reason, as a clause."""
+
+
+class FailsAloneError(NotAloneError):
+    """It was run, and failed on the device."""
 
 
 @dataclass(frozen=True)
@@ -120,12 +124,12 @@ class Alone:
         progress.milestone(Experiment(experiment))
         try:
             with progress.on_device():
-                values = [*inputs.tensors, *(Scalar("i64", each) for each in inputs.numbers)]
+                values: list[Value] = [*inputs.tensors, *(Scalar("i64", n) for n in inputs.numbers)]
                 arguments = [transfer.upload(self.device, each) for each in values]
                 natives = function.machine.invoke(function.module, function.name, arguments)
                 results = [transfer.download(self.device, each) for each in natives]
         except Error as error:
-            raise NotAloneError(f"it fails when run alone: {error}") from None
+            raise FailsAloneError(f"it fails when run alone: {error}") from None
         finally:
             progress.milestone(Experiment())
         self.seconds = function.machine.seconds

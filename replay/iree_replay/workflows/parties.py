@@ -59,7 +59,8 @@ class Parties:
         try:
             case.reproduces_alone = self.differ(right, party.alone(execution, inputs), case.own)
         except NotAloneError as error:
-            command = f"iree-replay extract {shlex.quote(str(self._job.bundle))} --dispatch {case.first.id}"
+            bundle = shlex.quote(str(self._job.bundle))
+            command = f"iree-replay extract {bundle} --dispatch {case.first.id}"
             case.explanation = wording.unconfirmed(str(error), command)
         else:
             case.explanation = wording.tried_alone(party.name, case.reproduces_alone)

@@ -33,9 +33,8 @@ def run_pass(journal: Journal, source: BundleReader, scopes: Sequence[Scope], ru
         if context not in sessions:
             sessions[context] = Session(journal, run, context)
         session = sessions[context]
-        progress.step(
-            f"Running the {run} build: {scope}{f' of {calls}' * (calls > 1 and scope.call is not None)}"
-        )
+        total = f" of {calls}" * (calls > 1 and scope.call is not None)
+        progress.step(f"Running the {run} build: {scope}{total}")
         try:
             if scope.key.stage == "init":
                 _check_known(journal, scope)

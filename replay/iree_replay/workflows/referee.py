@@ -82,7 +82,7 @@ class Referee:
             raise problems[0]
 
     def allowance(self, execution: Execution, inputs: Inputs, answer: Answer, own: float) -> float:
-        """`own`, or more where the kernel magnifies rounding on these inputs, as cancelling does."""
+        """`own`, or more where the kernel's terms cancel on these inputs."""
         kernel = execution.kernel
         if kernel is None or kernel.precision is None or not ruling.may_cancel(kernel):
             return own

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from iree_replay.drift.findings import Report
 from iree_replay.options import Judging, Level, Running
@@ -63,11 +64,9 @@ def replay(
 
 def supervise(supervisor: Supervisor, job: Replay) -> Report:
     """The replay stays at `job.output`, for the supervisor's later jobs to read."""
-    report: Report
     try:
         if job.running.build.python is None:
-            report = supervisor.run("replay_job:replay_and_judge", job)
-            return report
+            return cast(Report, supervisor.run("replay_job:replay_and_judge", job))
         job.compiler = supervisor.run("replay_job:replay", job, python=job.running.build.python)
     except ChildDiedError as died:
         if supervisor.milestone != OPENED or not seal_after(job.output, died.status, str(died)):
@@ -78,8 +77,7 @@ def supervise(supervisor: Supervisor, job: Replay) -> Report:
         raise
     while True:
         try:
-            report = supervisor.run("replay_job:judge", job)
-            return report
+            return cast(Report, supervisor.run("replay_job:judge", job))
         except ChildDiedError as died:
             _avoid(job, supervisor.milestone, died)
 
