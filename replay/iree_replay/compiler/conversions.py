@@ -1,0 +1,158 @@
+"""The programs of `devices --check`, each with its inputs and with NumPy's results.
+
+A type is converted to a 32-bit one and back, with every step stored in memory. Every value is
+exact in both types, so no device has any rounding to choose.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iree_replay.values.elements import F32, ElementType
+from iree_replay.values.tensor import Tensor
+
+# Without this, f64 would silently be f32.
+FLAGS = ("--iree-input-demote-f64-to-f32=false",)
+# Whole vectors, and an odd tail. For a packed type these count bytes.
+_SIZES = (64, 35)
+_I32 = ElementType.parse("i32")
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: list[Tensor]
+    results: list[Tensor]
+    # What each result is, in words.
+    steps: list[str]
+
+
+def function_of(name: str) -> str:
+    return f"check_{name}"
+
+
+def program(name: str) -> str:
+    """For each size, it takes the type and its partner, and converts each to the other and back."""
+    element = ElementType.parse(name)
+    own, other = _spelled(element), _spelled(_partner(element))
+    parameters, lines, results, types = [], [], [], []
+    for size in _sizes(element):
+        for chain, kinds in (("a", (own, other, own)), ("b", (other, own, other))):
+            value = f"%{chain}{size}"
+            parameters.append(f"{value}: tensor<{size}x{kinds[0]}>")
+            for before, after in itertools.pairwise(kinds):
+                lines += _step(value, size, before, after, _body(element, to_own=after == own))
+                value += "_next"
+                results.append(value)
+                types.append(f"tensor<{size}x{after}>")
+    return "\n".join(
+        [
+            f"func.func @{function_of(name)}({', '.join(parameters)}) -> ({', '.join(types)}) {{",
+            *(f"  {line}" for line in lines),
+            f"  return {', '.join(results)} : {', '.join(types)}",
+            "}\n",
+        ]
+    )
+
+
+def sample(name: str, seed: int) -> Sample:
+    element = ElementType.parse(name)
+    partner, random = _partner(element), np.random.default_rng(seed)
+    found = Sample([], [], [])
+    for size in _sizes(element):
+        for start, middle in ((element, partner), (partner, element)):
+            numbers = random.choice(_exact_values(element), size)
+            found.inputs.append(_tensor(numbers, start))
+            found.results.extend(_tensor(numbers, each) for each in (middle, start))
+            there = f"{size}x{start} to {middle}"
+            found.steps.extend([there, f"{there} and back"])
+    return found
+
+
+def _partner(element: ElementType) -> ElementType:
+    return F32 if element == _I32 or (element.is_float and element != F32) else _I32
+
+
+def _sizes(element: ElementType) -> list[int]:
+    return [size * max(1, 8 // element.bits) for size in _SIZES]
+
+
+def _spelled(element: ElementType) -> str:
+    return f"complex<f{element.bits // 2}>" if element.is_complex else element.name
+
+
+def _step(value: str, size: int, before: str, after: str, body: list[str]) -> list[str]:
+    source, result = f"tensor<{size}x{before}>", f"tensor<{size}x{after}>"
+    return [
+        f"{value}_empty = tensor.empty() : {result}",
+        f"{value}_made = linalg.generic {{",
+        "    indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>],",
+        '    iterator_types = ["parallel"]}',
+        f"    ins({value} : {source}) outs({value}_empty : {result}) {{",
+        f"^bb0(%in: {before}, %unused: {after}):",
+        *(f"  {line}" for line in body),
+        f"  linalg.yield %out : {after}",
+        f"}} -> {result}",
+        # Otherwise the compiler would fuse the steps, and cancel them.
+        f"{value}_next = util.optimization_barrier {value}_made : {result}",
+    ]
+
+
+def _body(element: ElementType, *, to_own: bool) -> list[str]:
+    """From `%in` to `%out`. A complex number is `x - xi`; an i64 has `x` in both halves."""
+    own, other = _spelled(element), _partner(element).name
+    if element.is_complex and to_own:
+        return ["%im = arith.negf %in : f32", f"%out = complex.create %in, %im : {own}"]
+    if element.is_complex:
+        return [f"%im = complex.im %in : {own}", "%out = arith.negf %im : f32"]
+    if own == "i64" and to_own:
+        return [
+            "%low = arith.extui %in : i32 to i64",
+            "%by = arith.constant 32 : i64",
+            "%high = arith.shli %low, %by : i64",
+            "%out = arith.ori %high, %low : i64",
+        ]
+    if own == "i64":
+        return [
+            "%by = arith.constant 32 : i64",
+            "%high = arith.shrui %in, %by : i64",
+            "%out = arith.trunci %high : i64 to i32",
+        ]
+    if element in (F32, _I32):
+        operation = "sitofp" if to_own == (element == F32) else "fptosi"
+    elif element.is_float:
+        operation = "extf" if to_own == (element.bits > 32) else "truncf"
+    else:
+        operation = "trunci" if to_own else "extui" if own == "i1" else "extsi"
+    before, after = (other, own) if to_own else (own, other)
+    return [f"%out = arith.{operation} %in : {before} to {after}"]
+
+
+def _tensor(numbers: NDArray[Any], element: ElementType) -> Tensor:
+    if element.is_complex:
+        numbers = numbers * (1 - 1j)
+    elif element.name == "i64":
+        numbers = numbers << 32 | numbers & 0xFFFFFFFF
+    return Tensor.from_array(numbers, element)
+
+
+def _exact_values(element: ElementType) -> NDArray[Any]:
+    """Without NaN, infinity and subnormals, which a device may treat in its own way."""
+    random = np.random.default_rng(0)
+    if element.name == "i1":
+        return np.arange(2)
+    if element in (F32, _I32) or element.is_integer:
+        half = 1 << (24 if element in (F32, _I32) else min(element.bits, 32) - 1)
+        return np.append(random.integers(-half, half, 62), [-half, half - 1])
+    narrow = F32 if element.bits > 32 else element
+    patterns = random.integers(0, 256, narrow.byte_length(1024), np.uint8)
+    with np.errstate(all="ignore"):
+        values = Tensor(narrow, (1024,), patterns).array.astype(np.float32)
+    usable: NDArray[Any] = values[
+        np.isfinite(values) & (np.abs(values) >= max(narrow.smallest_normal, F32.smallest_normal))
+    ]
+    return usable
