@@ -1,25 +1,25 @@
 """The programs of `devices --check`, each with its inputs and with NumPy's results.
 
-A type is converted to a 32-bit one and back, with every step stored in memory. Every value is
+A type is converted to f32 or i32 (cf128 to f64) and back, with every step stored in memory. Every value is
 exact in both types, so no device has any rounding to choose.
 """
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from iree_replay.values.elements import F32, ElementType
+from iree_replay.values.elements import F32, F64, ElementType
 from iree_replay.values.tensor import Tensor
 
 # Without this, f64 would silently be f32.
 FLAGS = ("--iree-input-demote-f64-to-f32=false",)
-# Whole vectors, and an odd tail. For a packed type these count bytes.
-_SIZES = (64, 35)
+# Whole vectors, and an odd tail; for a packed type, in bytes. With larger sizes, the packed types
+# stop compiling for the CPU, and i64 for Vulkan's default target.
+_SIZES, _PACKED_SIZES = (16, 7), (16, 3)
 _I32 = ElementType.parse("i32")
 
 
@@ -36,19 +36,18 @@ def function_of(name: str) -> str:
 
 
 def program(name: str) -> str:
-    """For each size, it takes the type and its partner, and converts each to the other and back."""
+    """For each size, it takes a tensor, and returns it converted and converted back."""
     element = ElementType.parse(name)
     own, other = _spelled(element), _spelled(_partner(element))
     parameters, lines, results, types = [], [], [], []
     for size in _sizes(element):
-        for chain, kinds in (("a", (own, other, own)), ("b", (other, own, other))):
-            value = f"%{chain}{size}"
-            parameters.append(f"{value}: tensor<{size}x{kinds[0]}>")
-            for before, after in itertools.pairwise(kinds):
-                lines += _step(value, size, before, after, _body(element, to_own=after == own))
-                value += "_next"
-                results.append(value)
-                types.append(f"tensor<{size}x{after}>")
+        given, there, back = (f"%{each}{size}" for each in ("given", "there", "back"))
+        own_type, other_type = (f"tensor<{size}x{each}>" for each in (own, other))
+        parameters.append(f"{given}: {own_type}")
+        lines += _step(size, (given, own), (there, other), _body(element, to_own=False))
+        lines += _step(size, (there, other), (back, own), _body(element, to_own=True))
+        results += [there, back]
+        types += [other_type, own_type]
     return "\n".join(
         [
             f"func.func @{function_of(name)}({', '.join(parameters)}) -> ({', '.join(types)}) {{",
@@ -64,41 +63,46 @@ def sample(name: str, seed: int) -> Sample:
     partner, random = _partner(element), np.random.default_rng(seed)
     found = Sample([], [], [])
     for size in _sizes(element):
-        for start, middle in ((element, partner), (partner, element)):
-            numbers = random.choice(_exact_values(element), size)
-            found.inputs.append(_tensor(numbers, start))
-            found.results.extend(_tensor(numbers, each) for each in (middle, start))
-            there = f"{size}x{start} to {middle}"
-            found.steps.extend([there, f"{there} and back"])
+        numbers = random.choice(_exact_values(element), size)
+        found.inputs.append(_tensor(numbers, element))
+        found.results.extend([_tensor(numbers, partner), _tensor(numbers, element)])
+        there = f"{size}x{element} to {partner}"
+        found.steps.extend([there, f"{there} and back"])
     return found
 
 
 def _partner(element: ElementType) -> ElementType:
+    if element.name == "cf128":
+        return F64
     return F32 if element == _I32 or (element.is_float and element != F32) else _I32
 
 
 def _sizes(element: ElementType) -> list[int]:
-    return [size * max(1, 8 // element.bits) for size in _SIZES]
+    if element.is_packed:
+        return [size * 8 // element.bits for size in _PACKED_SIZES]
+    return list(_SIZES)
 
 
 def _spelled(element: ElementType) -> str:
     return f"complex<f{element.bits // 2}>" if element.is_complex else element.name
 
 
-def _step(value: str, size: int, before: str, after: str, body: list[str]) -> list[str]:
+def _step(size: int, first: tuple[str, str], second: tuple[str, str], body: list[str]) -> list[str]:
+    """From one value to the next. Each is given as its name and its element type."""
+    (given, before), (value, after) = first, second
     source, result = f"tensor<{size}x{before}>", f"tensor<{size}x{after}>"
     return [
         f"{value}_empty = tensor.empty() : {result}",
         f"{value}_made = linalg.generic {{",
         "    indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>],",
         '    iterator_types = ["parallel"]}',
-        f"    ins({value} : {source}) outs({value}_empty : {result}) {{",
+        f"    ins({given} : {source}) outs({value}_empty : {result}) {{",
         f"^bb0(%in: {before}, %unused: {after}):",
         *(f"  {line}" for line in body),
         f"  linalg.yield %out : {after}",
         f"}} -> {result}",
         # Otherwise the compiler would fuse the steps, and cancel them.
-        f"{value}_next = util.optimization_barrier {value}_made : {result}",
+        f"{value} = util.optimization_barrier {value}_made : {result}",
     ]
 
 
@@ -106,9 +110,9 @@ def _body(element: ElementType, *, to_own: bool) -> list[str]:
     """From `%in` to `%out`. A complex number is `x - xi`; an i64 has `x` in both halves."""
     own, other = _spelled(element), _partner(element).name
     if element.is_complex and to_own:
-        return ["%im = arith.negf %in : f32", f"%out = complex.create %in, %im : {own}"]
+        return [f"%im = arith.negf %in : {other}", f"%out = complex.create %in, %im : {own}"]
     if element.is_complex:
-        return [f"%im = complex.im %in : {own}", "%out = arith.negf %im : f32"]
+        return [f"%im = complex.im %in : {own}", f"%out = arith.negf %im : {other}"]
     if own == "i64" and to_own:
         return [
             "%low = arith.extui %in : i32 to i64",

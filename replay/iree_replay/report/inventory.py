@@ -31,12 +31,14 @@ def _checks(screen: Screen, checks: list[TypeCheck]) -> None:
     for each in checks:
         status = each.status.upper() if each.status in ("wrong", "failed") else each.status
         rows.setdefault(each.type, [each.type]).append(status)
-    screen.heading("Element types", "converted to a 32-bit type and back, against NumPy")
+    screen.heading("Element types", "converted to another type and back, against NumPy")
     screen.table(list(rows.values()), ["", *dict.fromkeys(each.device for each in checks)])
     bad = [each for each in checks if each.status in ("wrong", "failed")]
     screen.section(
         "Faults", [clipped(f"{each.type} on {each.device}: {each.detail}", 200) for each in bad]
     )
+    reasons = (f"{c.type} on {c.device}: {c.detail}" for c in checks if c.status == "unsupported")
+    screen.section("Unsupported", [clipped(each, 120) for each in reasons])
     if kept := next((each.bundle for each in bad if each.bundle), None):
         screen.heading("Next", f"iree-replay run {shlex.quote(kept)}")
     elif bad:

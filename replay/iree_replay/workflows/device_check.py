@@ -17,15 +17,12 @@ from iree_replay.workflows import jobs
 from iree_replay.workflows.batch import run_each
 from iree_replay.workflows.child import ChildDiedError, OnStep, Supervisor
 
-# The types of a group are compiled together. Targets tend to have all of a group, or none.
+# Every type that a buffer view can have. Those of a group are compiled together.
 GROUPS = (
-    ("i1", "i8", "i16", "i32", "i64", "f16", "bf16", "f32"),
-    ("f64",),
-    ("cf64",),
+    ("i1", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "cf64"),
+    ("f8E5M2", "f8E4M3FN", "f8E5M2FNUZ", "f8E4M3FNUZ", "f8E8M0FNU"),
     ("i2", "i4"),
-    ("f8E5M2", "f8E4M3FN", "f8E5M2FNUZ", "f8E4M3FNUZ"),
-    ("f8E8M0FNU", "f4E2M1FN"),
-    ("f8E3M4", "f8E4M3"),
+    ("f64", "cf128"),
 )
 TYPES = tuple(name for group in GROUPS for name in group)
 

@@ -139,7 +139,7 @@ def _first_wrong(machine: Machine, name: str, sample: conversions.Sample) -> str
     for native, right, step in zip(natives, sample.results, sample.steps, strict=True):
         found = transfer.download(machine.device, native)
         assert isinstance(found, Tensor)
-        difference = measure(right, found.retyped(right.element), Rule())
+        difference = measure(right, found, Rule())
         if difference.problem:
             return f"{step}: {difference.problem}"
         if not difference.within_tolerance:
