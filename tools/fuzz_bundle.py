@@ -1,9 +1,11 @@
 """Fuzzes the bundle reader: `python tools/fuzz_bundle.py --seconds 600 --seed 1`.
 
 A case mutates a bundle's frames, keys, records or index and signs it again, so that the checksums
-pass; some cases then damage the bytes too. A finding is an error that is not the package's own, a
-slow case, a bundle that verifies and cannot be read, or an output of `recover` or `trim` that does
-not verify. `--case N` runs one again.
+pass; some cases then damage the bytes too. Each is read, summarized, compared with its original,
+reported in every format, recovered and trimmed. A finding is an error that is not the package's
+own, a slow case, a bundle that verifies and cannot be read, a match of one whose checksums fail, a
+control character in the terminal, or an output of `recover` or `trim` that does not verify.
+`--case N` runs one again.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import argparse
 import collections
 import contextlib
 import copy
+import io
 import itertools
 import random
 import resource
@@ -39,8 +42,12 @@ from iree_replay.bundle.trim import trim
 from iree_replay.bundle.verify import verify
 from iree_replay.bundle.writer import BundleWriter
 from iree_replay.errors import Error, UsageError
+from iree_replay.options import Judging, Tolerance
+from iree_replay.report import html, json, junit, listing, markdown, terminal
 from iree_replay.values.tensor import Tensor
+from iree_replay.workflows import jobs, replayer
 from tests.bundle import builders
+from tests.support import GOLDEN
 
 SLOW_SECONDS = 10
 MEMORY = 2 << 30
@@ -62,12 +69,14 @@ NUMBERS = [
 ]
 ELEMENTS = [0x21000020, 0x21000010, 0x10000004, 0x13000008, 0x23000040, 0x10000018, 0x21000003, 1]
 WORDS = ["", "\0", "../x", "/", "x" * 5000, "traced", "header", "program", "ending", "f32", "i64"]
+WORDS += ["\x1b[2J\r\x9b", "a.mlir:999999999:1", "stats", "io", "crashed", "failed", "vm.buffer"]
 ODDITIES = [None, True, False, [], {}, [[]], [{}], b"", bytes(16), frames.digest_of(b""), 0.5]
 ODDITIES += [float("nan"), float("inf"), msgpack.ExtType(1, b"x"), msgpack.Timestamp(1), {1: 2}]
 
 
-def seeds(folder: Path) -> list[list[list]]:
+def seeds(folder: Path) -> list[Path]:
     paths = [
+        *sorted(GOLDEN.glob("*.ireebundle")),
         builders.tiny(folder / "tiny"),
         builders.sample(folder / "one", weights=folder / "weights", unbuffered=True),
         builders.sample(folder / "two", contexts=2, passes=(r.UNTRACED, r.TRACED), unbuffered=True),
@@ -81,7 +90,7 @@ def seeds(folder: Path) -> list[list[list]]:
     arrays.append(np.zeros(frames.CHUNK + 5, np.int8))
     writer.metadata(r.Expectation(0, 0, tuple(writer.tensor(Tensor.from_array(a)) for a in arrays)))
     writer.close(builders.COMPLETE)
-    return [builders.take_apart(path) for path in paths]
+    return paths
 
 
 def slots(tree: object) -> list[tuple]:
@@ -103,7 +112,7 @@ def mutate_bytes(rng: random.Random, data: bytes, *, resize: bool = True) -> byt
 def mutate_record(rng: random.Random, body: bytes, donors: list[tuple]) -> bytes:
     try:
         root = [msgpack.unpackb(body)]
-    except (ValueError, msgpack.UnpackException):
+    except (ValueError, TypeError, msgpack.UnpackException):
         return mutate_bytes(rng, body)
     parent, key = rng.choice(slots(root))
     old, roll = parent[key], rng.random()
@@ -146,7 +155,9 @@ def mutate(rng: random.Random, parts: list[list], donors: list[tuple]) -> None:
         part[2:] = mutate_bytes(rng, b"".join(pieces)), chosen, length
     else:
         # A blob changes along with its digest everywhere, which reaches the outline's decoder.
-        part = rng.choice([p for p in parts if p[0] == Kind.BLOB] or parts)
+        blobs = [p for p in parts if p[0] == Kind.BLOB]
+        outlines = [p for p in blobs if b"kernels" in p[2][:16] and rng.random() < 0.5]
+        part = rng.choice(outlines or blobs or parts)
         old = part[1][:16]
         part[2] = mutate_record(rng, part[2], donors)
         part[1] = frames.BLOB_KEY.pack(frames.digest_of(part[2]), len(part[2]), 0)
@@ -168,9 +179,32 @@ def read_all(path: Path) -> None:
             assert reader.execution(ordinal).id == ordinal
 
 
+def on_screen(write, result: object) -> None:
+    write(result, screen := io.StringIO())
+    assert screen.getvalue().replace("\n", "").isprintable(), "a control character was printed"
+    json.write(result, io.StringIO())
+
+
+def report_all(rng: random.Random, path: Path, original: Path, spoiled: bool) -> None:
+    """What `show` and `diff` do."""
+    for whole in (False, True):
+        with contextlib.suppress(Error):
+            on_screen(listing.write, jobs.show(path, whole=whole))
+    with contextlib.suppress(Error):
+        on_screen(listing.write_detail, jobs.show_dispatch(path, rng.randrange(4)))
+    pair = rng.choice([(path, original), (original, path), (path, path)])
+    judging = Judging(Tolerance(rng.choice(["default", "default", "iree"])), rng.random() < 0.1)
+    with contextlib.suppress(Error):
+        report = replayer.diff(*pair, judging)
+        assert not (spoiled and report.verdict == "match"), "a spoiled bundle matched"
+        on_screen(terminal.write, report)
+        rng.choice([html, junit, markdown]).write(report, io.StringIO())
+
+
 def run_case(rng: random.Random, folder: Path, corpus: list, donors: list[tuple]) -> str:
     path, out = folder / "case", folder / "out"
-    parts = [list(part) for part in rng.choice(corpus)]
+    original, parts = rng.choice(corpus)
+    parts = [list(part) for part in parts]
     for _ in range(rng.choice([1, 1, 1, 2, 3, 6])):
         mutate(rng, parts, donors)
 
@@ -179,8 +213,9 @@ def run_case(rng: random.Random, folder: Path, corpus: list, donors: list[tuple]
         return bytes(rows[:at]) + mutate_bytes(rng, bytes(rows[at:]))
 
     builders.forge(path, parts, edit_rows if rng.random() < 0.1 else bytes)
+    signed = path.read_bytes()
     if rng.random() < 0.2:
-        data = path.read_bytes()[: rng.choice([None, -1])]
+        data = signed[: rng.choice([None, -1])]
         at = rng.randrange(len(data))
         path.write_bytes(data[:at] + mutate_bytes(rng, data[at:]))
     try:
@@ -189,6 +224,7 @@ def run_case(rng: random.Random, folder: Path, corpus: list, donors: list[tuple]
         return "no bundle"
     with contextlib.suppress(MissingParameterError if sound else Error):
         read_all(path)
+    report_all(rng, path, original, path.read_bytes() != signed)
     try:
         lost = recover(path, out, force=True).lost
     except Error:
@@ -223,17 +259,17 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("error")
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
-    signal.signal(signal.SIGALRM, too_slow)
+    signal.signal(signal.SIGPROF, too_slow)
     outcomes: collections.Counter[str] = collections.Counter()
     findings = set()
     with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync"):
-        corpus = seeds(Path(name))
-        bodies = [part[2] for parts in corpus for part in parts if part[0] != Kind.BLOB]
+        corpus = [(path, builders.take_apart(path)) for path in seeds(Path(name))]
+        bodies = [part[2] for _, parts in corpus for part in parts if part[0] != Kind.BLOB]
         trees = [msgpack.unpackb(body) for body in (*bodies, packing.pack(builders.OUTLINE))]
         donors = [(str(key), parent[key]) for parent, key in slots(trees)]
         deadline = time.monotonic() + options.seconds
         for case in itertools.count() if options.case is None else [options.case]:
-            signal.alarm(SLOW_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, SLOW_SECONDS)  # CPU time, whatever the load.
             try:
                 rng = random.Random(f"{options.seed}/{case}")
                 outcomes[run_case(rng, Path(name), corpus, donors)] += 1
@@ -244,7 +280,7 @@ def main() -> int:
                     findings.add(place)
                     print(f"--seed {options.seed} --case {case}", flush=True)
                     traceback.print_exc(limit=-4)
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
             if time.monotonic() > deadline:
                 break
     print(f"{outcomes.total()} cases: {dict(outcomes)}")

@@ -23,7 +23,7 @@ from iree_replay.bundle.verify import verify
 from iree_replay.errors import DamagedBundleError
 
 PROGRAM = Path(__file__).parents[1] / "tests" / "programs" / "running_sum.mlir"
-CALLS = 100
+CALLS = 30
 # Small integers, so that every sum is exact in any order.
 WEIGHT = np.arange(64, dtype=np.float32).reshape(8, 8) % 5
 

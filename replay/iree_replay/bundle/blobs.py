@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -124,27 +125,26 @@ class Blobs:
     def _offsets(self) -> dict[Digest, int]:
         return dict(zip(self._digests.tolist(), self._rows["offset"].tolist(), strict=True))
 
-    def locate(self, parameters: Parameters) -> Path | None:
-        """The referenced file: where it was, or else beside the bundle."""
+    def candidates(self, parameters: Parameters) -> list[Path]:
+        """The files that may be the referenced one: where it was, and beside the bundle."""
         stored = Path(parameters.path or "")
-        try:
-            return next((p for p in (stored, self._folder / stored.name) if p.is_file()), None)
-        except OSError:
-            return None
+        # Unlike `Path.is_file`, this raises for no path, however long or forbidden.
+        return list(filter(os.path.isfile, (stored, self._folder / stored.name)))
 
     def _read_referenced(self, parameters: Parameters, entry: Parameter) -> Bytes:
-        path = self.locate(parameters)
-        advice = f"give the right file with --parameters={parameters.scope}=FILE"
-        if path is None:
-            raise MissingParameterError(f"the weights {parameters.path} are missing; {advice}")
-        try:
-            if 0 <= entry.offset <= entry.offset + entry.length <= path.stat().st_size:
-                data = np.fromfile(path, np.uint8, count=entry.length, offset=entry.offset)
-                if frames.digest_of(data) == entry.digest:
-                    return data
-        except OSError as error:
-            raise MissingParameterError(f"cannot read {path}: {error.strerror}") from None
-        raise MissingParameterError(f"{entry.key!r} in {path} is not the recorded weight; {advice}")
+        problem = f"the weights {parameters.path} are missing"
+        for path in self.candidates(parameters):
+            problem = f"{entry.key!r} in {path} is not the recorded weight"
+            try:
+                if 0 <= entry.offset <= entry.offset + entry.length <= path.stat().st_size:
+                    data = np.fromfile(path, np.uint8, count=entry.length, offset=entry.offset)
+                    if frames.digest_of(data) == entry.digest:
+                        return data
+            except OSError as error:
+                problem = f"cannot read {path}: {error.strerror}"
+        raise MissingParameterError(
+            f"{problem}; give the right file with --parameters={parameters.scope}=FILE"
+        )
 
 
 def _allocate(size: int) -> Bytes:

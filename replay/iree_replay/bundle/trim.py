@@ -204,8 +204,8 @@ def _find_weights(reader: BundleReader, parameters: r.Parameters, given: Path | 
     problem = f"the weights of scope {parameters.scope!r} have no file here"
     # Several files can share a scope, and only some of them may have moved.
     siblings = sum(other.scope == parameters.scope for other in reader.parameters.values()) > 1
-    stored = reader.blobs.locate(parameters) if given is None or siblings else None
-    for path in filter(None, (stored, given)):
+    stored = reader.blobs.candidates(parameters) if given is None or siblings else []
+    for path in filter(None, (*stored, given)):
         try:
             wrong = _first_mismatch(parameters, path)
         except OSError as error:

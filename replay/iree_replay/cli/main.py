@@ -10,7 +10,7 @@ import traceback
 
 import click
 
-from iree_replay.errors import Error, exit_code
+from iree_replay.errors import DamagedBundleError, Error, exit_code
 from iree_replay.report.text import printable
 from iree_replay.version import __version__
 
@@ -18,6 +18,7 @@ COMMANDS = (
     *("record", "capture", "prepare", "run", "diff", "show", "extract", "bench"),
     *("verify", "recover", "trim", "devices"),
 )
+_SALVAGE = "`iree-replay verify` lists any damage, and `iree-replay recover` saves what is sound."
 
 
 class _Commands(click.Group):
@@ -64,6 +65,8 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except (Error, OSError) as error:
         click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+        if isinstance(error, DamagedBundleError):
+            click.echo(_SALVAGE, err=True)
         sys.exit(exit_code(error) if isinstance(error, Error) else 2)
     except Exception:
         # Python's own exit code for this is 1, which would read as drift.
