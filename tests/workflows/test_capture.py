@@ -1,6 +1,5 @@
 """`with iree_replay.capture(path):` around code that uses `iree.runtime` as applications do."""
 
-import functools
 import gc
 import threading
 import weakref
@@ -13,78 +12,25 @@ from iree.compiler.api import Output, Session, Source
 from iree.runtime import create_hal_module
 
 import iree_replay
-from iree_replay.compiler import targets
-from iree_replay.compiler.tool import Compiler
-from iree_replay.runtime import devices, transfer
+from iree_replay.runtime import transfer
 from iree_replay.workflows import jobs
-from tests.support import DEVICES, LAYERS, PROGRAMS, layer_weights, normal, save_safetensors
-
-COUNTER = PROGRAMS / "mutable_global_initializer.mlir"
-IN_PLACE = PROGRAMS / "inplace_output_arg.mlir"
-MATMUL = PROGRAMS / "async_coarse_fences.mlir"
-ASYNC = "--iree-execution-model=async-external"
-ONES = np.ones(4, np.float32)
-SECOND = 10**9
+from tests.support import LAYERS, layer_weights, normal, save_safetensors
+from tests.workflows.applications import (
+    COUNTER,
+    IN_PLACE,
+    MATMUL,
+    ONES,
+    Fenced,
+    calls,
+    listed,
+    load,
+    vmfb,
+)
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "app.ireebundle"
-
-
-@functools.cache
-def vmfb(source, device="local-task", *flags):
-    text = source.encode() if isinstance(source, str) else source.read_bytes()
-    name = "module.mlir" if isinstance(source, str) else source.name
-    return Compiler().compile(text, name, targets.choose(device, flags).flags)
-
-
-def load(source, device="local-task", *flags):
-    return rt.load_vm_flatbuffer(vmfb(source, device, *flags), driver=device)
-
-
-def calls(path):
-    with iree_replay.open_bundle(path) as bundle:
-        return [
-            tuple([np.array(each).tolist() for each in group] for group in (c.arguments, c.results))
-            for c in bundle.calls
-        ]
-
-
-def limits(path):
-    return "\n".join(jobs.show(path).limits)
-
-
-def listed(*items):
-    variants = rt.VmVariantList(len(items))
-    for item in items:
-        variants.push_ref(item)
-    return variants
-
-
-class Fenced:
-    """An application's way to call an asynchronous function."""
-
-    def __init__(self, source, name, uri="local-task", *flags):
-        config = rt.Config(uri)
-        self.device = config.device
-        self.module = rt.VmModule.copy_buffer(config.vm_instance, vmfb(source, uri, *flags))
-        self.context = rt.VmContext(config.vm_instance, [*config.default_vm_modules, self.module])
-        self.function = self.module.lookup_function(name)
-
-    def fence(self):
-        return rt.HalFence.create_at(self.device.create_semaphore(0), 1)
-
-    def view(self, array):
-        return rt.asdevicearray(self.device, np.float32(array))._buffer_view
-
-    def read(self, view):
-        return transfer.download(devices.adopt(self.device), view).array.tolist()
-
-    def submit(self, *views, wait):
-        done, outputs = self.fence(), rt.VmVariantList(1)
-        self.context.invoke(self.function, listed(*views, wait, done), outputs)
-        return done, outputs
 
 
 def test_state_is_recorded_and_the_source_comes_from_the_compile(path):
@@ -197,60 +143,6 @@ def test_scalars_lists_and_raw_buffers_replay(path):
         app.context.invoke(app.function, inputs, rt.VmVariantList(2))
     assert calls(path)[0][1] == [[2], [0, 0, 0, 0]]
     assert iree_replay.replay(path, device="local-sync").verdict == "match"
-
-
-@pytest.mark.parametrize("live", [False, True])
-@pytest.mark.parametrize("device", DEVICES)
-def test_arguments_are_read_only_once_the_wait_fence_is_signalled(path, device, live):
-    with iree_replay.capture(path, source=MATMUL, compile_flags=ASYNC, live=live):
-        app = Fenced(MATMUL, "main", device, ASYNC)
-        a, b, ready = app.view(np.zeros((2, 3))), app.view(np.ones((3, 2))), app.fence()
-        done, outputs = app.submit(a, b, wait=ready)
-        late = app.view(np.full((2, 3), 2)).get_buffer()
-        app.device.queue_copy(late, a.get_buffer(), rt.HalFence(0), ready)
-        assert done.wait(60 * SECOND)
-        assert app.read(outputs.get_as_object(0, rt.HalBufferView)) == [[6, 6], [6, 6]]
-    assert calls(path) == [([[[2] * 3] * 2, [[1] * 2] * 3], [[[6, 6], [6, 6]]])]
-    assert jobs.show(path).dispatch_count == 1
-    if not live:
-        assert iree_replay.replay(path, device="local-task").verdict == "match"
-
-
-def test_calls_that_run_out_of_order_are_recorded_in_the_order_made(path):
-    with iree_replay.capture(path, source=IN_PLACE):
-        app = Fenced(IN_PLACE, "main$async")
-        held, later = app.view(ONES), app.fence()
-        first, _ = app.submit(held, app.view(2 * ONES), wait=later)
-        second, _ = app.submit(held, app.view(5 * ONES), wait=rt.HalFence(0))
-        assert second.wait(60 * SECOND)
-        later.signal()
-        assert first.wait(60 * SECOND)
-    assert app.read(held) == [10] * 4
-    assert [[each[0] for each in call[0]] for call in calls(path)] == [[5, 2], [1, 5]]
-    assert iree_replay.replay(path, device="local-task").verdict == "match"
-
-
-def test_a_call_that_still_waits_when_the_block_ends_runs_later_and_is_missed(path):
-    with iree_replay.capture(path):
-        app = Fenced(IN_PLACE, "main$async")
-        held, later = app.view(ONES), app.fence()
-        app.submit(held, app.view(2 * ONES), wait=rt.HalFence(0))
-        done, _ = app.submit(held, app.view(2 * ONES), wait=later)
-    later.signal()
-    assert done.wait(60 * SECOND) and app.read(held) == [4] * 4
-    assert "had not run" in limits(path)
-    assert iree_replay.replay(path, device="local-task").verdict == "incomplete"
-
-
-def test_a_failed_wait_fence_fails_the_signal_fence(path):
-    with iree_replay.capture(path):
-        app = Fenced(IN_PLACE, "main$async")
-        never = app.fence()
-        done, _ = app.submit(app.view(ONES), app.view(ONES), wait=never)
-        never.fail("no input")
-        with pytest.raises(RuntimeError, match="no input"):
-            done.wait(60 * SECOND)
-    assert "wait fence failed" in limits(path)
 
 
 def layers(index):

@@ -59,15 +59,21 @@ def _pass_signals(socket: int, child: int) -> None:
 
 def _end_orphans() -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
-    with contextlib.suppress(ChildProcessError):
+    with contextlib.suppress(ChildProcessError, PermissionError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
             for stat in Path("/proc").glob("[0-9]*/stat") if time.monotonic() > deadline else ():
-                with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                    if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                        os.kill(int(stat.parent.name), signal.SIGKILL)
+                if _parent(stat) == os.getpid():
+                    os.kill(int(stat.parent.name), signal.SIGKILL)
             time.sleep(0.01)
+
+
+def _parent(stat: Path) -> int | None:
+    try:
+        return int(stat.read_bytes().rpartition(b")")[2].split()[1])
+    except OSError:  # It has ended, or is another user's.
+        return None
 
 
 if __name__ == "__main__":
