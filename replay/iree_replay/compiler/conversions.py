@@ -1,7 +1,7 @@
 """The programs of `devices --check`, each with its inputs and with NumPy's results.
 
-A type is converted to f32 or i32 (cf128 to f64) and back, with every step stored in memory. Every value is
-exact in both types, so no device has any rounding to choose.
+A type is converted to f32 or i32 (cf128 to f64) and back, with each step stored in memory. Every
+value is exact in both types, so no device has any rounding to choose.
 """
 
 from __future__ import annotations
