@@ -5,7 +5,7 @@ pass; some cases then damage the bytes too. Each is read, summarized, compared w
 reported in every format, recovered and trimmed. A finding is an error that is not the package's
 own, a slow case, a bundle that verifies and cannot be read, a match of one whose checksums fail, a
 control character in the terminal, or an output of `recover` or `trim` that does not verify.
-`--case N` runs one again.
+`--case N` runs one again. `--replay` instead replays mutants of the golden bundles, which is slow.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ from iree_replay.bundle.trim import trim
 from iree_replay.bundle.verify import verify
 from iree_replay.bundle.writer import BundleWriter
 from iree_replay.errors import Error, UsageError
-from iree_replay.options import Judging, Tolerance
+from iree_replay.options import Judging, Running, Tolerance
 from iree_replay.report import html, json, junit, listing, markdown, terminal
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import jobs, replayer
@@ -109,13 +109,14 @@ def mutate_bytes(rng: random.Random, data: bytes, *, resize: bool = True) -> byt
     return bytes(edited)
 
 
-def mutate_record(rng: random.Random, body: bytes, donors: list[tuple]) -> bytes:
+def mutate_record(rng: random.Random, body: bytes, donors: list[tuple], low: float = 0) -> bytes:
+    """From a `low` of 0.4, the value keeps its type, so that the record is likely to decode."""
     try:
         root = [msgpack.unpackb(body)]
     except (ValueError, TypeError, msgpack.UnpackException):
         return mutate_bytes(rng, body)
     parent, key = rng.choice(slots(root))
-    old, roll = parent[key], rng.random()
+    old, roll = parent[key], rng.uniform(low, 1)
     name, donated = rng.choice(donors)
     if roll < 0.1 and parent is not root:
         del parent[key]
@@ -134,12 +135,12 @@ def mutate_record(rng: random.Random, body: bytes, donors: list[tuple]) -> bytes
     return msgpack.packb(root[0])
 
 
-def mutate(rng: random.Random, parts: list[list], donors: list[tuple]) -> None:
-    at, roll = rng.randrange(len(parts)), rng.random()
-    part = parts[at]
+def mutate(rng: random.Random, parts: list[list], donors: list[tuple], gentle: bool) -> None:
+    at, roll = rng.randrange(len(parts)), rng.choice([0, 1]) if gentle else rng.random()
+    part, low = parts[at], 0.4 * gentle
     if roll < 0.5:
         part = rng.choice([p for p in parts if p[0] != Kind.BLOB] or parts)
-        part[2] = mutate_record(rng, part[2], donors)
+        part[2] = mutate_record(rng, part[2], donors, low)
     elif roll < 0.6:
         part[1] = mutate_bytes(rng, part[1], resize=False)
     elif roll < 0.63:
@@ -156,10 +157,10 @@ def mutate(rng: random.Random, parts: list[list], donors: list[tuple]) -> None:
     else:
         # A blob changes along with its digest everywhere, which reaches the outline's decoder.
         blobs = [p for p in parts if p[0] == Kind.BLOB]
-        outlines = [p for p in blobs if b"kernels" in p[2][:16] and rng.random() < 0.5]
+        outlines = [p for p in blobs if b"kernels" in p[2][:16] and (gentle or rng.random() < 0.5)]
         part = rng.choice(outlines or blobs or parts)
         old = part[1][:16]
-        part[2] = mutate_record(rng, part[2], donors)
+        part[2] = mutate_record(rng, part[2], donors, low)
         part[1] = frames.BLOB_KEY.pack(frames.digest_of(part[2]), len(part[2]), 0)
         for other in parts:
             other[2] = other[2].replace(old, part[1][:16]) if any(old) else other[2]
@@ -205,8 +206,9 @@ def run_case(rng: random.Random, folder: Path, corpus: list, donors: list[tuple]
     path, out = folder / "case", folder / "out"
     original, parts = rng.choice(corpus)
     parts = [list(part) for part in parts]
+    gentle = rng.random() < 0.5
     for _ in range(rng.choice([1, 1, 1, 2, 3, 6])):
-        mutate(rng, parts, donors)
+        mutate(rng, parts, donors, gentle)
 
     def edit_rows(rows: bytearray) -> bytes:
         at = rng.randrange(len(rows) + 1)
@@ -247,6 +249,19 @@ def run_case(rng: random.Random, folder: Path, corpus: list, donors: list[tuple]
     return "sound" if sound else "recovered"
 
 
+def replay_case(rng: random.Random, folder: Path, corpus: list, donors: list[tuple]) -> str:
+    parts = rng.choice([parts for path, parts in corpus if path.parent == GOLDEN])
+    parts = [list(part) for part in parts]
+    for _ in range(rng.choice([2, 4, 8])):
+        mutate(rng, parts, donors, gentle=True)
+    path = builders.forge(folder / "case", parts)
+    try:
+        return replayer.replay(path, Running("local-sync", timeout=30), Judging()).verdict
+    except Error as error:
+        assert "this is a bug" not in str(error), str(error).splitlines()[-3:]
+        return "refused"
+
+
 def too_slow(*_: object) -> None:
     raise RuntimeError(f"the case took more than {SLOW_SECONDS} s")
 
@@ -256,9 +271,11 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--case", type=int)
+    parser.add_argument("--replay", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("error")
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+    run, memory = (replay_case, 4 * MEMORY) if options.replay else (run_case, MEMORY)
+    resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     signal.signal(signal.SIGPROF, too_slow)
     outcomes: collections.Counter[str] = collections.Counter()
     findings = set()
@@ -272,18 +289,18 @@ def main() -> int:
             signal.setitimer(signal.ITIMER_PROF, SLOW_SECONDS)  # CPU time, whatever the load.
             try:
                 rng = random.Random(f"{options.seed}/{case}")
-                outcomes[run_case(rng, Path(name), corpus, donors)] += 1
+                outcomes[run(rng, Path(name), corpus, donors)] += 1
             except Exception as error:
                 outcomes["findings"] += 1
                 last = traceback.extract_tb(error.__traceback__)[-1]
-                if (place := (last.filename, last.lineno, str(error)[:30])) not in findings:
+                if (place := (last.filename, last.lineno, str(error)[:60])) not in findings:
                     findings.add(place)
                     print(f"--seed {options.seed} --case {case}", flush=True)
                     traceback.print_exc(limit=-4)
             signal.setitimer(signal.ITIMER_PROF, 0)
             if time.monotonic() > deadline:
                 break
-    print(f"{outcomes.total()} cases: {dict(outcomes)}")
+    print(f"{outcomes.total()} cases in {time.process_time():.0f} s of CPU time: {dict(outcomes)}")
     return bool(findings)
 
 

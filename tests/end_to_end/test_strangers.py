@@ -1,5 +1,6 @@
 """A bundle from anyone: reading it executes nothing, and replaying it takes no liberties."""
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import iree_replay
 from iree_replay.bundle import frames
 from iree_replay.bundle.frames import Kind
 from iree_replay.bundle.reader import BundleReader
+from iree_replay.bundle.recover import recover
 from tests.bundle import builders as b
 from tests.support import GOLDEN, PROGRAMS, cli, cli_json, save_safetensors
 
@@ -249,6 +251,15 @@ def test_no_damage_gets_through_diff_as_a_match_or_as_drift():
             except iree_replay.errors.DamagedBundleError:
                 outcomes.add("refused")
     assert outcomes == {"incomplete", "refused"}
+
+
+def test_a_recovered_bundle_matches_only_if_it_lost_nothing_and_never_drifts():
+    path, recovered, seen = Path("a.ireebundle"), Path("b.ireebundle"), set()
+    for _ in spoiled(path):
+        with contextlib.suppress(iree_replay.errors.DamagedBundleError):
+            lost = bool(recover(path, recovered, force=True).lost)
+            seen.add((lost, iree_replay.diff(recovered, FULL).verdict))
+    assert seen == {(True, "incomplete"), (False, "match")}
 
 
 @pytest.mark.parametrize("where", ["source", "argument", "intermediate", "dispatches", "cut"])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from iree_replay.bundle.reader import BundleReader, Execution, Occurrences, Scope
 from iree_replay.bundle.records import Digest, TensorRef, tensors_in
-from iree_replay.drift import pairing
+from iree_replay.drift import calls, pairing
 from iree_replay.drift.findings import Difference, DispatchReport, RefereeReport, Status, WrongSide
 from iree_replay.drift.metrics import incomparable, measure_stored, severity
 from iree_replay.drift.tolerance import combined, own_allowance, rule_for
@@ -289,7 +289,11 @@ class Dispatches:
     ) -> None:
         record = execution.record
         if self.direct:
-            if other and scope.end and other.end and scope not in self.diverged[-1:]:
+            # Dispatches that a bundle has lost, or that a failure cut off, took no other path.
+            lacking = self.first if side else self.second
+            whole = not lacking.damage and not any(note.incomplete for note in lacking.notes)
+            ended = other is not None and calls.succeeded(scope) and calls.succeeded(other)
+            if whole and ended and scope not in self.diverged[-1:]:
                 self.diverged.append(scope)
             return
         self.unpaired_makers[side].update((ref.digest, execution) for ref in record.results or ())

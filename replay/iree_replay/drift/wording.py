@@ -163,7 +163,7 @@ def _drift(report: Report) -> str:
         return "The two sides agree with each other, but not with the expected outputs."
     if report.amplifiers and any(entry.status == "inherited" for entry in report.dispatches):
         return "No kernel is wrong: small rounding differences grow until the outputs differ."
-    if report.outputs_match:
+    if all(output.difference.within_tolerance for output in report.outputs):
         return "The two sides take different paths through the program."
     if report.dispatches and all(e.status in ("identical", "close") for e in report.dispatches):
         return "The outputs differ though no dispatch does: look at copies, fills and transfers."
