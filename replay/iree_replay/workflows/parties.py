@@ -7,6 +7,7 @@ import shlex
 from dataclasses import dataclass
 
 from iree_replay.bundle.reader import BundleReader, Execution
+from iree_replay.bundle.records import Program
 from iree_replay.compiler.build import Builder
 from iree_replay.compiler.tool import Compiler
 from iree_replay.drift import ruling, wording
@@ -93,7 +94,13 @@ class Parties:
         if running.build.stored_binary:
             return self._as_recorded("replayed", bundle)
         path = running.build.compiler or self._job.compiler
-        builder = functools.cache(lambda p: Builder(Compiler(path), running.device, p.flags))
+
+        @functools.cache
+        def builder(program: Program) -> Builder:
+            if program.source is None:  # Its binary ran as stored, so nobody has vetted its flags.
+                return programs.builder_for(program, running.device, running.build)
+            return Builder(Compiler(path), running.device, program.flags)
+
         try:
             device = open_device(running.device)
         except Error as error:
