@@ -185,7 +185,7 @@ def test_names_stay_text_and_stored_flags_need_consent(here):
         recorder.load(program, compile_flags=flag)[name](np.int8([1, 2]))
     refused = cli("extract", "a.ireebundle", "-o", "repro", expect=2)
     assert "--trust-flags" in refused.stderr and not (here / "repro").exists()
-    extract("--trust-flags")
+    extract("--trust-flags", "--drop-flag=dump-compilation-phases-to")  # Only from the replay.
     script = (here / "repro" / "run.sh").read_text()
     assert "dump-compilation" in script and "vulkan" not in script
     assert "<b>" not in (here / "repro" / "README.md").read_text().replace("\\<", "")

@@ -41,7 +41,7 @@ def extract_calls(sides: Sides, folder: Path) -> Extraction:
     wrong = _wrong_side(sides, call)
     side = sides.suspect(wrong)
     source = _source(sides, call, side, wrong)
-    repro = Repro(folder, side, sides.bundles[side], sides.job.running.build)
+    repro = Repro(folder, sides.bundles[side], sides.job.running)
     loaded = _add_programs(repro, sides, side, call.scope.key.context)
     # Each side passes on its own results, so the right values go with the right side's arguments.
     giver = sides.bundles["replayed"] if source == "replayed" else recorded
@@ -50,6 +50,8 @@ def extract_calls(sides: Sides, folder: Path) -> Extraction:
         _call(giver, scope, loaded)
         for scope in giver.judged
         if scope.key.context == call.key[0] and scope.call in range(earliest, call.key[1] + 1)
+        # An application may go on after a call has failed, and the script cannot.
+        if scope.call == call.key[1] or calls.succeeded(scope)
     ]
     found = list(_expected(sides, call, side, source)) if source else []
     expected = [each for each in found if isinstance(each, Expected)]

@@ -6,7 +6,7 @@ No file is named after anything in a bundle, and whatever the script takes from 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +14,9 @@ from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Program
 from iree_replay.compiler import caller, flags, targets
 from iree_replay.drift import thresholds
-from iree_replay.drift.findings import SideName
 from iree_replay.drift.thresholds import Check
 from iree_replay.errors import UsageError
-from iree_replay.options import Build
+from iree_replay.options import Running
 from iree_replay.runtime import flags as runtime_flags
 from iree_replay.runtime.parameters import Weights, save_weights
 from iree_replay.values.elements import ElementType
@@ -53,23 +52,21 @@ class Expected:
 class Repro:
     """Collects what one side's build needs to run on that side's device."""
 
-    def __init__(self, folder: Path, side: SideName, bundle: BundleReader, build: Build) -> None:
+    def __init__(self, folder: Path, bundle: BundleReader, running: Running) -> None:
         self.device = next(iter(bundle.contexts.values())).device.uri
-        self._folder = folder
-        # The replay's flags were vetted before it ran, and the user's own are among them.
-        self._build = Build(trust_flags=True)
-        if side == "recorded":
-            self._build = Build(drop_flags=build.drop_flags, trust_flags=build.trust_flags)
+        self._folder, self._running = folder, running
+        self._warnings: list[str] = []
         self._compiles: list[str] = []
-        self._arguments = [f"--device={self.device}", *self._runtime_flags(bundle)]
         self._target_flags: list[str] = []
+        self._arguments = [
+            f"--device={self.device}",
+            *self._vetted(bundle.header.runtime_flags, runtime_flags.is_harmless),
+        ]
 
     def flags_of(self, program: Program) -> list[str]:
         """Those that its target was built with."""
-        stored = flags.merge((*program.target_flags, *program.flags), self._build)
-        used = list(dict.fromkeys(targets.choose(self.device, stored).flags))
-        flags.check_trusted(used, self._build)
-        return used
+        target = targets.choose(self.device, (*program.target_flags, *program.flags))
+        return self._vetted(list(dict.fromkeys(target.flags)), flags.is_harmless)
 
     def add_source(self, stem: str, text: bytes, compile_flags: Sequence[str]) -> None:
         (self._folder / f"{stem}.mlir").write_bytes(text)
@@ -106,7 +103,7 @@ class Repro:
         else:
             signature, checks = calls[0].signature, {e.position: e.check for e in expected}
             self._write_script(signature.name, list(map(checks.get, range(len(signature.results)))))
-        return [
+        return self._warnings + [
             f"iree-run-module compares {each} ({each.check.right.type}) bit for bit, so a right "
             "result that is rounded another way fails too."
             for each in expected
@@ -135,12 +132,18 @@ class Repro:
         script.write_text("\n".join(parts), encoding="utf-8", errors="surrogateescape")
         script.chmod(script.stat().st_mode | 0o111)
 
-    def _runtime_flags(self, bundle: BundleReader) -> list[str]:
-        stored = flags.merge(bundle.header.runtime_flags, self._build)
-        risky = [flag for flag in stored if not runtime_flags.is_harmless(flag)]
-        if risky and not self._build.trust_flags:
-            raise flags.untrusted(risky)
-        return list(stored)
+    def _vetted(self, stored: Sequence[str], is_harmless: Callable[[str], bool]) -> list[str]:
+        """A flag that the replay dropped may be what causes the fault, so it stays if it may."""
+        build = self._running.build
+        typed = (*build.flags, *self._running.runtime_flags)
+        risky = [f for f in stored if not (build.trust_flags or f in typed or is_harmless(f))]
+        dropped = set(map(flags.name_of, (*typed, *build.drop_flags)))
+        if refused := [flag for flag in risky if flags.name_of(flag) not in dropped]:
+            raise flags.untrusted(refused)
+        self._warnings += [f"The repro lacks {flag}; --trust-flags keeps it." for flag in risky]
+        kept = [flag for flag in stored if flag not in risky]
+        flags.check_own(kept)
+        return kept
 
     def _spelled(self, value: Value, file_name: str) -> str:
         if value is None:
