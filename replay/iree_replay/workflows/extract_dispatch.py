@@ -22,7 +22,7 @@ from iree_replay.values.tensor import Scalar, Tensor
 from iree_replay.workflows.alone import Inputs, NotAloneError, inputs_of, results_of
 from iree_replay.workflows.parties import Parties, Party
 from iree_replay.workflows.repro import Expected, Repro
-from iree_replay.workflows.suspects import OTHER, Sides
+from iree_replay.workflows.suspects import OTHER, Sides, together
 
 _MODULE, _FUNCTION = "module", "main"
 _USE_WHOLE_RUN = "The repro to use is that of the whole run: leave out --dispatch."
@@ -45,7 +45,8 @@ def extract_dispatch(sides: Sides, ordinal: int, folder: Path) -> Extraction:
         raise DamagedBundleError(f"the bundle is damaged before dispatch {ordinal}")
     entry = sides.report.dispatches[ordinal]
     wrong = entry.wrong_side or (sides.failed if entry.replayed_id is None else None)
-    side = sides.suspect(wrong)
+    known = wrong or together(each.wrong_side for each in sides.report.dispatches)
+    side = sides.suspect(known)
     try:
         subject = _subject(sides, entry, side)
         source, right = _right(subject, side, wrong)
@@ -73,7 +74,7 @@ def extract_dispatch(sides: Sides, ordinal: int, folder: Path) -> Extraction:
         Expected(at, False, ours, Check(ours, theirs, rule_for(tolerance, ours.element, allowance)))
         for at, (ours, theirs) in enumerate(itertools.zip_longest(right, faulty))
     ]
-    warnings = sides.doubts(wrong) + _warnings(sides, entry)
+    warnings = sides.doubts(known) + _warnings(sides, entry)
     warnings += repro.finish([call], expected, _MODULE)
     name = subject.execution.name
     return Extraction(
