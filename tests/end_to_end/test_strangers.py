@@ -262,6 +262,19 @@ def test_a_recovered_bundle_matches_only_if_it_lost_nothing_and_never_drifts():
     assert seen == {(True, "incomplete"), (False, "match")}
 
 
+def test_a_tensor_that_recovery_lost_is_still_compared_by_its_range():
+    with iree_replay.Recorder("other.ireebundle") as recorder:
+        model = recorder.load(PROGRAMS / "running_sum.mlir", parameters={"model": {"w": -WEIGHT}})
+        with iree_replay.open_bundle(FULL) as bundle:
+            model.step(np.asarray(bundle.calls[0].arguments[0]))
+            product = np.asarray(bundle.dispatches[1].results[0])
+    path = Path(shutil.copy(FULL, "a.ireebundle"))
+    b.flip(path, b.blob_head(path, product.tobytes()).end - 1)
+    recover(path, path, force=True)
+    difference = iree_replay.diff(path, "other.ireebundle").dispatches[1].difference
+    assert difference.estimated and not difference.within_tolerance
+
+
 @pytest.mark.parametrize("where", ["source", "argument", "intermediate", "dispatches", "cut"])
 def test_a_damaged_bundle_replays_as_incomplete_before_and_after_recovery(where):
     path = Path(shutil.copy(FULL, "a.ireebundle"))

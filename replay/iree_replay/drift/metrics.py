@@ -15,7 +15,6 @@ from iree_replay.bundle.records import Statistics, TensorRef
 from iree_replay.bundle.statistics import components, summarize
 from iree_replay.drift.findings import Difference
 from iree_replay.drift.tolerance import Rule
-from iree_replay.errors import DamagedBundleError
 from iree_replay.values.tensor import Tensor
 
 Mask = NDArray[np.bool_]
@@ -247,15 +246,17 @@ def _shown(rule: Rule) -> float | None:
 
 
 def _detailed(bundle: BundleReader, ref: TensorRef) -> Statistics:
-    return ref.statistics if ref.statistics.sketch else summarize(bundle.tensor(ref), detailed=True)
+    if ref.statistics.sketch or not ref.kept:
+        return ref.statistics
+    return summarize(bundle.tensor(ref), detailed=True)
 
 
 def _estimate(ref: TensorRef, a: Statistics, b: Statistics, rule: Rule) -> Difference:
     """From ranges and sketches. The error that it gives is one that some element has at least."""
-    if len(a.sketch) != len(b.sketch) or len(a.sketch) % 8:
-        raise DamagedBundleError("a tensor's sketch has the wrong length")
-    with np.errstate(all="ignore"):
-        apart = math.hypot(*(np.frombuffer(a.sketch, "<f8") - np.frombuffer(b.sketch, "<f8")))
+    apart = 0.0
+    if a.sketch and b.sketch:  # Of a tensor whose bytes `recover` lost, only the range is left.
+        with np.errstate(all="ignore"):
+            apart = math.hypot(*(np.frombuffer(a.sketch, "<f8") - np.frombuffer(b.sketch, "<f8")))
     typical = apart / _SKETCH_GAIN / math.sqrt(max(1, ref.size))
     scale = max(a.rms or 0.0, b.rms or 0.0)
     errors = [(typical, scale)]

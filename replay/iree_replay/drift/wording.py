@@ -165,7 +165,8 @@ def _drift(report: Report) -> str:
         return "No kernel is wrong: small rounding differences grow until the outputs differ."
     if all(output.difference.within_tolerance for output in report.outputs):
         return "The two sides take different paths through the program."
-    if report.dispatches and all(e.status in ("identical", "close") for e in report.dispatches):
+    agree = all(entry.status in ("identical", "close") for entry in report.dispatches)
+    if report.dispatches and agree and not any(gap.blocking for gap in report.not_compared):
         return "The outputs differ though no dispatch does: look at copies, fills and transfers."
     return "The outputs differ."
 

@@ -36,7 +36,9 @@ class Inputs:
 
 
 def can_run_alone(execution: Execution) -> bool:
-    return execution.site is not None and execution.record.operands is not None
+    record = execution.record
+    kept = all(ref.kept for ref in (*(record.operands or ()), *(record.results or ())))
+    return execution.site is not None and record.operands is not None and kept
 
 
 def inputs_of(
