@@ -146,11 +146,8 @@ def test_the_source_of_another_program_is_refused():
 
 
 def test_bytecode_is_stored_as_text_and_crlf_and_a_bom_change_nothing():
-    Path("m.mlirbc").write_bytes(
-        Compiler().compile(
-            MATMUL.read_bytes(), "m.mlir", ["--compile-to=start", "--emit-mlir-bytecode"]
-        )
-    )
+    tool = Path(sys.executable).with_name("iree-opt")
+    subprocess.run([tool, MATMUL, "--emit-bytecode", "-o", "m.mlirbc"], check=True)
     Path("My Model.MLIR").write_bytes(b"\xef\xbb\xbf" + MATMUL.read_bytes().replace(b"\n", b"\r\n"))
     for name in ("m.mlirbc", "My Model.MLIR"):
         assert "[4 5][10 11]" in cli("record", name, *INPUTS, *OUT, "--force").stdout

@@ -32,19 +32,22 @@ def test_a_damaged_entry_is_made_again(folder):
 def test_the_cache_tells_text_flags_and_compilers_apart(folder, tmp_path):
     log, wrapper = tmp_path / "log", tmp_path / "compile"
 
-    def compiles(text, *more, comment=""):
-        wrapper.write_text(
-            f'#!/bin/sh\n#{comment}\necho "$1" >> {log}\nexec {Compiler().path} "$@"\n'
-        )
+    def install(comment):
+        run = f'echo "$1" >> {log}\nexec {Compiler().path} "$@"'
+        wrapper.write_text(f"#!/bin/sh\n# {comment}\n{run}\n")
         wrapper.chmod(0o755)
+
+    def compiles(text, *more):
         log.write_text("")
         Compiler(str(wrapper)).compile(text, "m.mlir", ["--compile-to=input", *more])
         return "m.mlir" in log.read_text()
 
     text = LAYERS.read_bytes()
+    install("one build")
     assert compiles(text) and not compiles(text)
     assert compiles(text + b"\n") and compiles(text, "--iree-opt-level=O3")
-    assert compiles(text, comment="another build")
+    install("another build")
+    assert compiles(text)
 
 
 def test_a_flag_overrides_and_drops_stored_ones_by_name():

@@ -30,7 +30,7 @@ def test_everything_is_printed_by_default():
 
 def test_only_dashes_are_printed():
     results = [MATRIX, Scalar("f32", 1.5), MATRIX]
-    assert write_outputs(["", "-", "@a.bin"], results) == "result[1]: f32=1.5\n"
+    assert write_outputs(["", "-", "@a.bin"], results) == "f32=1.5\n"
 
 
 def test_at_replaces_and_plus_appends():

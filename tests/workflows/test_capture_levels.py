@@ -3,7 +3,16 @@ import shlex
 import pytest
 
 import iree_replay
-from tests.support import cli, cli_json, layers_line, record_layers, statuses
+from tests.support import (
+    LAYERS,
+    cli,
+    cli_json,
+    layer_weights,
+    layers_line,
+    normal,
+    record_layers,
+    statuses,
+)
 from tools.plant_fault import make_wrapper
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -27,7 +36,11 @@ def kept(path):
 )
 def test_filters_keep_a_part_and_leave_the_ids_alone(options, ids):
     whole = iree_replay.open_bundle(record_layers("whole.ireebundle", calls=3))
-    part = iree_replay.open_bundle(record_layers("a.ireebundle", calls=3, **options))
+    with iree_replay.Recorder("a.ireebundle", **options) as recorder:
+        model = recorder.load(LAYERS, parameters={"model": layer_weights()})
+        for call in range(3):
+            model.main(normal(8, 64, seed=call))
+    part = iree_replay.open_bundle("a.ireebundle")
     assert kept("a.ireebundle") == ids
     assert [each.name for each in part.dispatches] == [each.name for each in whole.dispatches]
     for at in ids:

@@ -29,7 +29,11 @@ def read_programs(names: tuple[str, ...]) -> tuple[str | bytes, ...]:
 @click.argument("programs", nargs=-1, type=click.Path(readable=False, allow_dash=True))
 @shared.destination
 @click.option(
-    "--device", "devices", multiple=True, metavar="URI", help="The device; local-task by default."
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="URI",
+    help="The device; local-task by default, or that of a prepared bundle.",
 )
 @click.option(
     "--module",
@@ -114,7 +118,7 @@ def command(
         raise UsageError(
             "a program sharded over several devices cannot be recorded; give one --device"
         )
-    device = devices[0] if devices else "local-task"
+    device = devices[0] if devices else ""
     running = Running(device, build, places, shared.runtime_flags(), repeat, timeout)
     with progress() as on_step:
         recorded = jobs.record(bundle, _invocation(line), running, keeping, on_step)

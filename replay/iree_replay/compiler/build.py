@@ -74,9 +74,7 @@ class Builder:
     ) -> Module:
         """Builds both variants side by side, or only the traced one if `untraced` is given."""
         flags = self.target.flags
-        if source.startswith(b"ML\xefR"):
-            # Bytecode stops parsing after a few releases; text lasts.
-            source = self.compiler.compile(source, file_name, ["--compile-to=start", _TO_FLOW[1]])
+        source = _as_text(source) if source.startswith(b"ML\xefR") else source
         module = self._module(file_name, source)
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             plain = pool.submit(lambda: untraced or self.compiler.compile(source, file_name, flags))
@@ -160,6 +158,17 @@ class Builder:
 
         flags = [*flags_after_flow(self.target.flags)[:-1], _TO_FLOW[0]]
         return device_of(self.compiler.compile(_TRIVIAL, "device.mlir", flags))
+
+
+def _as_text(bytecode: bytes) -> bytes:
+    """Bytecode stops parsing after a few releases; text lasts."""
+    from iree_replay.compiler import mlir
+
+    try:
+        with mlir.parsed(bytecode) as module:
+            return mlir.printed(module.operation, generic=False)
+    except CompileError:
+        return bytecode  # Another version wrote it, and perhaps that is the one to compile it.
 
 
 def flags_after_flow(flags: Sequence[str]) -> list[str]:

@@ -183,10 +183,10 @@ class _Tracer:
             self._trace("uses", [position], [_readable(_pinned(t)) for t in site.dispatch.operands])
 
     def _trace(self, kind: TraceKind, numbers: list[int], tensors: list[Shaped]) -> None:
-        # A trace of two dynamic tensors prints as text that does not parse, which would break
-        # every tool that stops the compiler at a phase and goes on from there.
+        # A trace of no tensor, or of two dynamic ones, prints as text that does not parse. That
+        # would break every tool that stops the compiler at a phase and goes on from there.
         groups: list[list[Shaped]] = [[]]
-        for tensor in tensors:
+        for tensor in tensors or [_carrier([])]:
             if tensor.dims and any(each.dims for each in groups[-1]):
                 groups.append([])
             groups[-1].append(tensor)
@@ -237,9 +237,13 @@ def _carriers(scalars: list[Any]) -> list[Shaped]:
         dims = [
             d for scalar in scalars[start : start + SCALARS_PER_CARRIER] for d in _halves(scalar)
         ]
-        type_ = ir.Type.parse(f"tensor<0x{'?x' * len(dims)}i8>")
-        carriers.append(Shaped(mlir.create("flow.tensor.empty", dims, type_), dims))
+        carriers.append(_carrier(dims))
     return carriers
+
+
+def _carrier(dims: list[Any]) -> Shaped:
+    type_ = ir.Type.parse(f"tensor<0x{'?x' * len(dims)}i8>")
+    return Shaped(mlir.create("flow.tensor.empty", dims, type_), dims)
 
 
 def _halves(value: Any) -> list[Any]:

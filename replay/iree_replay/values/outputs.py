@@ -43,7 +43,8 @@ def write_outputs(
         zip(specs or ["-"] * len(results), results, strict=True)
     ):
         if spec == "-":
-            printed.append(f"result[{index}]: {format_value(result, max_elements)}\n")
+            label = "" if specs else f"result[{index}]: "
+            printed.append(f"{label}{format_value(result, max_elements)}\n")
         elif path := _destination(spec):
             tensor = result.as_tensor() if isinstance(result, Scalar) else result
             if not isinstance(tensor, Tensor):

@@ -168,6 +168,7 @@ class Assembler:
         else:
             pending = self._pending(program, key.numbers[0])
             pending.kind, site = key.kind, pending.site
+            tensors = [] if key.kind == "skipped" else tensors
             pending.results = [
                 _arrive(program, *pair) for pair in zip(site.results, tensors, strict=False)
             ]

@@ -199,9 +199,7 @@ def check_runs(module: Module, uri: str) -> None:
     for binary in module.binaries.values():
         needs = binaries.needs_of(binary)
         if needs.backend and needs.backend not in targets.backends_of(uri):
-            advice = (
-                "replay without --stored-binary" if module.source else "record with its --source"
-            )
+            advice = "compile its source" if module.source else "record with its --source"
             raise DeviceError(
                 f"{module.file_name} is compiled for {needs.backend}, which {uri} cannot run; use "
                 f"--device {targets.usual_device(needs.backend)}{f', or {advice}' * module.stored}"

@@ -25,17 +25,22 @@ from iree_replay.workflows.recording import Recording
 
 
 def record(path: Path, invocation: Invocation, running: Running, keeping: Keeping) -> Recorded:
-    capture = _capture(invocation, keeping.capture)
+    """With no device, or no capture options, those of a prepared bundle apply."""
+    uri, capture = running.device or "local-task", keeping.capture
+    if programs.names_bundle(invocation.programs[0]):
+        with BundleReader(Path(str(invocation.programs[0]))) as prepared:
+            uri = running.device or prepared.header.prepared_for or uri
+            capture = prepared.header.capture if capture == Capture() else capture
     flags, build = running.runtime_flags, running.build
     header = new_header(
         capture, keeping.description, runtime_flags=flags, unbuffered=keeping.unbuffered
     )
     with Recording(path, header, force=keeping.force) as recording:
         devices.apply_flags(flags)
-        device = devices.open_device(running.device)
+        device = devices.open_device(uri)
         weights = [load_weights(*each) for each in running.parameters]
         given = invocation.programs, invocation.sources
-        linked = Linked.build(*given, running.device, build, capture, alone=True)
+        linked = Linked.build(*given, uri, build, capture, alone=True)
         linked.weights += weights
         entry = linked.entry(invocation.function)
         outputs.check_outputs(invocation.outputs, len(entry.signature.results), force=keeping.force)
@@ -78,14 +83,6 @@ def prepare(path: Path, invocation: Invocation, running: Running, keeping: Keepi
             recording.journal.add_weights(each, keeping.parameter_policy)
     with BundleReader(path) as bundle:
         return contents_of(bundle)
-
-
-def _capture(invocation: Invocation, asked: Capture) -> Capture:
-    """Unless told otherwise, a prepared bundle is recorded as it was prepared."""
-    if asked == Capture() and programs.names_bundle(invocation.programs[0]):
-        with BundleReader(Path(str(invocation.programs[0]))) as prepared:
-            return prepared.header.capture
-    return asked
 
 
 def _call(live: Live, linked: Linked, entry: Entry, invocation: Invocation) -> None:
