@@ -17,7 +17,7 @@ import xxhash
 
 from iree_replay.compiler import cache
 from iree_replay.compiler.flags import is_harmless
-from iree_replay.errors import CompileError
+from iree_replay.errors import CompileError, WriteError
 
 _MAX_ERROR_LINES = 8
 # What a shell changes from one command to the next, and no wrapper means to read.
@@ -76,7 +76,13 @@ class Compiler:
         """Compiles a text that `key` identifies, and makes the text only on a cache miss."""
 
         def produce() -> bytes:
-            return self._compile(make_text(), file_name, flags)
+            try:
+                return self._compile(make_text(), file_name, flags)
+            except OSError as error:
+                raise WriteError(
+                    f"cannot write the compiler's scratch files: {error.strerror}; free some "
+                    "space, or set TMPDIR"
+                ) from None
 
         # Any other flag may read a file that has changed, or write one that the user awaits.
         if not all(is_harmless(flag) or flag.startswith("--compile-") for flag in flags):
