@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/demo.stamp
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
 
+# The tests start Python hundreds of times, and some set-ups never save bytecode by themselves.
 test: $(VENV)/dev.stamp
+	$(BIN)/python -m compileall -q replay tools
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto $(ARGS)
 
 lint: $(VENV)/dev.stamp
