@@ -26,6 +26,7 @@ from iree_replay.options import Capture
 _TO_FLOW = ("--compile-to=flow", "--mlir-print-debuginfo")
 FROM_FLOW = "--compile-from=flow"
 _NO_REUSE = "--iree-hal-memoization=false"
+_MORE_STACK = "--iree-llvmcpu-stack-allocation-limit=65536"
 _TRIVIAL = b"func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> { return %x : tensor<2xf32> }"
 
 
@@ -60,7 +61,7 @@ class Builder:
     def __init__(
         self, compiler: Compiler, uri: str, flags: Sequence[str], *, portable: bool = False
     ) -> None:
-        self.compiler, self._flags = compiler, tuple(flags)
+        self.compiler, self._uri, self._flags = compiler, uri, tuple(flags)
         self.target = targets.choose(uri, flags, portable=portable)
 
     def from_source(
@@ -73,9 +74,23 @@ class Builder:
         linked: bool = False,
     ) -> Module:
         """Builds both variants side by side, or only the traced one if `untraced` is given."""
-        flags = self.target.flags
         source = _as_text(source) if source.startswith(b"ML\xefR") else source
-        module = self._module(file_name, source)
+        try:
+            return self._both(file_name, source, capture, untraced, linked)
+        except CompileError as error:
+            # A host with wide vectors can outgrow the compiler's limit. The user did not ask
+            # for that host, and a worker's stack is twice the higher limit.
+            ours = targets.HOST in self.target.added
+            given = name_of(_MORE_STACK) in map(name_of, self._flags)
+            if not ours or given or "exceeded stack allocation limit" not in str(error):
+                raise
+        again = Builder(self.compiler, self._uri, (*self._flags, _MORE_STACK))
+        return again._both(file_name, source, capture, untraced, linked)
+
+    def _both(
+        self, file_name: str, source: bytes, capture: Capture, untraced: bytes | None, linked: bool
+    ) -> Module:
+        flags, module = self.target.flags, self._module(file_name, source)
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             plain = pool.submit(lambda: untraced or self.compiler.compile(source, file_name, flags))
             module.flow = self.compiler.compile(source, file_name, [*flags, *_TO_FLOW])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from iree_replay.compiler.flags import name_of, value_of
 from iree_replay.errors import DeviceError, UsageError
 
+HOST = "--iree-llvmcpu-target-cpu=host"
 _SELECTORS = (
     "iree-hal-target-device",
     "iree-hal-target-backends",
@@ -102,7 +103,7 @@ def _names(selector: str, backend: str) -> bool:
 def _processor(backend: str, given: set[str], portable: bool) -> list[str]:
     if backend == "llvm-cpu" and not any(n.startswith("iree-llvmcpu-target-cpu") for n in given):
         foreign = portable or "iree-llvmcpu-target-triple" in given
-        return [f"--iree-llvmcpu-target-cpu={'generic' if foreign else 'host'}"]
+        return ["--iree-llvmcpu-target-cpu=generic" if foreign else HOST]
     if backend == "cuda" and "iree-cuda-target" not in given:
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
         cards = [int(cap.replace(".", "")) for cap in re.findall(r"\d+\.\d", _ask(query))]

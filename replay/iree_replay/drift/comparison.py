@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -237,11 +238,19 @@ class Comparison:
                     case.status = "introduced" if case.status == "introduced" else "differs"
                     case.explanation = wording.altered(execution.record.altered[0], side)
                     case.wrong_side = case.wrong_side or side
-            if (
-                case.basis == "guessed"
-                and case.status in ("differs", "inherited")
-                and outputs_agree
-            ):
+        faults = [c.first.id for c in self.dispatches.cases if c.status == "introduced"]
+        for case in self.dispatches.cases:
+            if case.basis != "guessed" or case.status not in ("differs", "inherited"):
+                continue
+            # Twins by their source line may hold other quantities: one has a neighbour fused in.
+            harmless = bool(faults) and case.first.id < faults[0]
+            if not (outputs_agree or harmless):
+                continue
+            if case.status == "inherited" and case.own_error is not None:
+                case.status, case.incoming = "close", None
+                case.difference = dataclasses.replace(case.own_error, identical=False)
+                case.explanation = wording.DIVIDED
+            else:
                 case.status = "unpaired"
                 case.explanation = "Its likeliest twin in the other build holds other values."
                 self.dispatches.lacking += 1

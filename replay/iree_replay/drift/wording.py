@@ -11,6 +11,10 @@ from iree_replay.drift.dispatches import Dispatches
 from iree_replay.drift.findings import DispatchReport, OutputReport, Report, SideName, Skipped
 
 OUTSIDE_KERNELS = "That points to scheduling, memory or the driver, not to a kernel's code."
+DIVIDED = (
+    "The two builds divide the work differently here, so each side was compared with its own "
+    "referee. The error shown is the larger of those two."
+)
 # How many dispatches before the first that drifts are worth capturing with it.
 _LEAD_IN = 3
 
@@ -81,6 +85,9 @@ def dispatch_gaps(dispatches: Dispatches, entries: list[DispatchReport]) -> Iter
         yield Skipped(
             count(dispatches.unexamined, "dispatch"), "--fail-fast stopped before them", open_
         )
+    if divided := sum(entry.explanation == DIVIDED for entry in entries):
+        reason = "the builds divide the work differently; each side agrees with its own referee"
+        yield Skipped(f"{count(divided, 'dispatch')} with their twins", reason)
     if extra := len(dispatches.second_only):
         yield Skipped(f"{count(extra, 'dispatch')} of the replayed side", twinless)
 

@@ -19,8 +19,6 @@ from iree_replay.errors import CompileError, DamagedBundleError, DeviceError, Us
 from iree_replay.options import Build, Capture
 from iree_replay.workflows import progress
 
-_HOST = "--iree-llvmcpu-target-cpu=host"
-
 
 @dataclass(frozen=True)
 class Given:
@@ -204,7 +202,7 @@ def check_runs(module: Module, uri: str) -> None:
                 f"{module.file_name} is compiled for {needs.backend}, which {uri} cannot run; use "
                 f"--device {targets.usual_device(needs.backend)}{f', or {advice}' * module.stored}"
             )
-        if module.stored or _HOST not in module.flags + module.target_flags:
+        if module.stored or targets.HOST not in module.flags + module.target_flags:
             binaries.check_runs_here(needs, module.file_name)
 
 
