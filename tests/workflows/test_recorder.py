@@ -130,9 +130,10 @@ def test_scalars_lists_and_buffers_are_recorded_and_replayed(device):
         out = recorder.to_device(np.zeros(4, np.float32), raw=True)
         model.into(X, out)
         assert out.numpy().view(np.float32).tolist() == [1, 4, 9, 16]
+        assert model.into(X, np.zeros(4, np.float32)).numpy().tolist() == [1, 4, 9, 16]
     report = iree_replay.replay("a.ireebundle")
     assert report.verdict == "match"
-    assert [each.name for each in report.outputs][3:] == [
+    assert [each.name for each in report.outputs][3:7] == [
         "result 0[0]",
         "result 0[1][0]",
         "result 0",

@@ -51,6 +51,12 @@ def unpack(kind: type[T], data: bytes | memoryview) -> T:
     return decoded
 
 
+@functools.lru_cache(maxsize=2)
+def unpack_outline(data: bytes) -> records.Outline:
+    """A recording, its replay and its build usually have the same one, and it is slow to decode."""
+    return unpack(records.Outline, data)
+
+
 def unpack_metadata(data: bytes | memoryview) -> records.Metadata:
     record: records.Metadata = _decode(_metadata, data, MAX_ITEMS)
     return record

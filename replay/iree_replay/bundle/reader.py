@@ -239,7 +239,7 @@ class BundleReader:
             digest = self.program(program).outline
             data = self.blobs.read(digest, limit=_MAX_OUTLINE) if digest else None
             self._outlines[program] = (
-                None if data is None else packing.unpack(records.Outline, data.data)
+                None if data is None else packing.unpack_outline(data.tobytes())
             )
         return self._outlines[program]
 

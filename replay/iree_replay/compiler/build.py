@@ -151,7 +151,7 @@ class Builder:
             if installed_package() is None:
                 raise CompileError("tracing needs iree-base-compiler to be installed")
             packed = cache.cached([_editors(), digest_of(flow), "outline"], describe)
-            module.outline = packing.unpack(Outline, packed)
+            module.outline = packing.unpack_outline(packed)
             if capture.level != "io":
                 module.binaries["traced"] = self.traced(flow, capture, linked=linked)
         except CompileError as error:

@@ -156,7 +156,7 @@ def _slot(type_: Any) -> Slot:
         return Slot(_SLOTS[str(type_)])
     if isinstance(type_, ir.FloatType | ir.IntegerType):
         return Slot("f32" if isinstance(type_, ir.FloatType) else "i32")
-    return Slot("ref")
+    return Slot("ref", buffer=str(type_) == "!hal.buffer")
 
 
 def _typed(slot: Slot, operation: Any, attribute: str, value: Any) -> Slot:

@@ -59,11 +59,13 @@ def is_fence(native: Native) -> bool:
     return isinstance(native, rt.HalFence)
 
 
+def buffer_of(native: Native) -> Native:
+    """A view's buffer. Anything else stays as it is."""
+    return native.get_buffer() if isinstance(native, rt.HalBufferView) else native
+
+
 def same_buffer(first: Native, second: Native) -> bool:
-    buffers = [
-        each.get_buffer() if isinstance(each, rt.HalBufferView) else each
-        for each in (first, second)
-    ]
+    buffers = buffer_of(first), buffer_of(second)
     return all(isinstance(each, rt.HalBuffer) for each in buffers) and buffers[0] == buffers[1]
 
 
@@ -81,7 +83,7 @@ def upload(device: Device, value: Value, sharing: Native = None) -> Native:
         return held
     try:
         if sharing is not None:
-            buffer = sharing.get_buffer() if isinstance(sharing, rt.HalBufferView) else sharing
+            buffer = buffer_of(sharing)
         else:
             buffer = device.hal.allocator.allocate_buffer_copy(
                 rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, device.hal, value.data

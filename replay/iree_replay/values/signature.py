@@ -39,6 +39,8 @@ class Slot:
 
     type: SlotType
     tensor: TensorType | None = None
+    # Whether it is a bare `!hal.buffer`.
+    buffer: bool = False
 
     def __str__(self) -> str:
         return str(self.tensor or ("tensor" if self.type == "ref" else self.type))

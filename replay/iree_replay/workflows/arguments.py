@@ -62,6 +62,7 @@ def to_arguments(device: Device, signature: Signature, values: tuple[object, ...
                 )
             else:
                 native = _reference(device, value, slot.tensor, 0)
+                native = transfer.buffer_of(native) if slot.buffer else native
         except UsageError as error:
             raise UsageError(f"input {position} of {signature.name}: {error}") from None
         if found := transfer.type_of(native):

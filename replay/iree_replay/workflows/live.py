@@ -190,7 +190,7 @@ def _signature(module: Module, compiled: Signature) -> Signature:
         passed, typed = getattr(compiled, group), getattr(source, group)
         if len(passed) == len(typed):
             slots[group] = tuple(
-                dataclasses.replace(slot, tensor=other.tensor)
+                dataclasses.replace(other, type=slot.type)
                 for slot, other in zip(passed, typed, strict=True)
             )
     return dataclasses.replace(compiled, **slots)  # type: ignore[arg-type]

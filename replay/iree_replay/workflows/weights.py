@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from iree_replay.bundle.frames import digest_of
 from iree_replay.bundle.reader import BundleReader
@@ -29,13 +31,13 @@ def relocate(bundle: BundleReader, places: Sequence[tuple[str, str]]) -> None:
 
 def stored_weights(bundle: BundleReader, recorded: Parameters) -> Weights:
     """Reads every weight now, so that a missing or wrong one is refused before anything runs."""
-    entries = []
-    for entry in recorded.entries:
-        read = None
-        if entry.digest is not None:
-            read = bundle.blobs.read(entry.digest, entry.length).view
-        entries.append(Weight(entry.key, entry.length, read, entry.splat, entry.offset))
-    return Weights(recorded.scope, tuple(entries))
+
+    def weight(entry: Parameter) -> Weight:
+        read = None if entry.digest is None else bundle.blobs.read(entry.digest, entry.length).view
+        return Weight(entry.key, entry.length, read, entry.splat, entry.offset)
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return Weights(recorded.scope, tuple(pool.map(weight, recorded.entries)))
 
 
 def _found(recorded: Parameters, candidates: list[Weights]) -> Parameters:
