@@ -15,6 +15,7 @@ from iree_replay.compiler.tool import Compiler
 from iree_replay.errors import CompileError
 from iree_replay.options import Capture
 from tools import plant_fault
+from tools.fault_campaign import misses
 from tools.plant_fault import make_wrapper
 
 PROGRAM = """
@@ -218,3 +219,21 @@ def test_a_mistake_writes_nothing(arguments, message):
     done = subprocess.run([sys.executable, plant_fault.__file__, *arguments], capture_output=True)
     assert (done.returncode, message in done.stderr.decode()) == (2, True)
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"program.mlir": PROGRAM}
+
+
+@pytest.mark.parametrize(
+    ("culprits", "side", "expected"),
+    [
+        ([0], "replayed", []),
+        ([], "replayed", ["not named: matmul"]),
+        ([0, 1], "replayed", ["innocent: softmax"]),
+        ([0], "recorded", ['wrong_side is "replayed"']),
+    ],
+)
+def test_the_campaign_passes_only_the_right_answer(culprits, side, expected):
+    dispatches = [
+        {"id": number, "name": name, "wrong_side": "replayed"}
+        for number, name in enumerate(["matmul", "softmax"])
+    ]
+    report = {"culprits": culprits, "dispatches": dispatches, "tracing_changed_result": False}
+    assert misses(report, ["nan:matmul"], side) == expected
