@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import fnmatch
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, get_args
 
 from iree_replay.errors import UsageError
 
@@ -23,6 +25,18 @@ def check_choice(what: str, value: str, choices: object) -> None:
 def several(given: str | Iterable[object]) -> tuple[str, ...]:
     """One string where a list is expected is a list of one, not of its letters."""
     return (given,) if isinstance(given, str) else tuple(map(str, given))
+
+
+def path_of(given: object, what: str) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"{what} must be a path, not a {type(given).__name__}")
+    return Path(given)
+
+
+def by_scope(parameters: object) -> Mapping[str, Any]:
+    if not isinstance(parameters or {}, Mapping):
+        raise UsageError('parameters map each scope to its weights, as in {"model": "model.irpa"}')
+    return parameters if isinstance(parameters, Mapping) else {}
 
 
 @dataclass(frozen=True)
@@ -163,6 +177,8 @@ class Running:
     timeout: float | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.device, str):
+            raise UsageError("a replay runs in a process of its own; name its device by a URI")
         if self.repeat < 1:
             raise UsageError(f"cannot run {self.repeat} times; give a repeat of 1 or more")
         if self.timeout is not None and not 0 < self.timeout < math.inf:

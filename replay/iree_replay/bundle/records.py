@@ -164,6 +164,8 @@ class Site:
     scalars: int = 0
     # Sites with the same block run equally often, in the order of the outline.
     block: int = 0
+    # The function that it stands in. Empty in an initializer.
+    function: str = ""
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ def outline(flow: bytes) -> Outline:
                     site.results,
                     len(site.dispatch.scalars),
                     site.block,
+                    _function_of(site.dispatch.operation),
                 )
                 for site in found
             ),
@@ -58,9 +59,12 @@ def outline(flow: bytes) -> Outline:
         )
 
 
-def spell_out(executable: Any) -> None:
+def spell_out(executable: Any, *, attention: bool = False) -> None:
     """Rewrites named operations as `linalg.generic`, so that all arithmetic is in plain sight."""
     passes = "iree-codegen-decompose-softmax,linalg-generalize-named-ops"
+    if attention:
+        steps = ("convert-attention-to-online-attention", "decompose-attention")
+        passes = "".join(f"iree-linalg-ext-{step}," for step in steps) + passes
     for inner in mlir.children(executable, "builtin.module"):
         with contextlib.suppress(ir.MLIRError):
             passmanager.PassManager.parse(f"builtin.module(func.func({passes}))").run(inner)
@@ -80,11 +84,35 @@ def _kernel(name: str, executable: Any) -> Kernel:
         name,
         text,
         operations=tuple(sorted(op.name for op in computing if op.name != "arith.constant")),
-        precision=_narrowest([op for op in computing if op.name not in _EXACT]),
+        precision=_narrowest(
+            [op for op in computing if op.name not in _EXACT and not _is_last(op)]
+        ),
         accumulator=_narrowest(adding),
         reduction=max(static, default=0),
         dynamic_reduction=any(min(lengths) < 0 for op, lengths in sums if op in adding),
     )
+
+
+def _function_of(operation: Any) -> str:
+    while operation.parent.name != "builtin.module":
+        operation = operation.parent
+    return mlir.symbol(operation) if operation.name.endswith(".func") else ""
+
+
+def _is_last(operation: Any) -> bool:
+    """Whether it only narrows a result for storing, which says nothing of the other results."""
+
+    def only_stored(value: Any) -> bool:
+        for use in value.uses:
+            user = use.owner.operation
+            if user.name == "linalg.yield" and not _reduced_lengths(user.parent):
+                if not only_stored(user.parent.results[use.operand_number]):
+                    return False
+            elif not user.name.endswith("tensor.store"):
+                return False
+        return True
+
+    return bool(operation.name == "arith.truncf" and only_stored(operation.results[0]))
 
 
 def _on_data(operation: Any) -> bool:

@@ -31,6 +31,7 @@ from iree_replay.errors import DamagedBundleError
 from iree_replay.options import Judging
 
 SIDES: tuple[SideName, SideName] = ("recorded", "replayed")
+_OTHER_ARGUMENTS = "different arguments."
 _MAX_AMPLIFIERS = 5
 _MAX_KERNEL_REPORTS = 32
 # Without a source, the depth of a program is unknown. This allows for 64 steps of rounding.
@@ -54,6 +55,7 @@ class Comparison:
         self.dispatches = Dispatches(first, second, judging.tolerance, judging.fail_fast)
         self.skipped: list[Skipped] = []
         self.notes: list[str] = []
+        self._made: set[bytes] = set()
         # For each side, the outputs that tracing changed.
         self.tracing: list[list[OutputReport] | None] = [None, None]
 
@@ -154,6 +156,7 @@ class Comparison:
         theirs = {scope.identity: scope for scope in second.judged if scope.call is not None}
         outputs: list[OutputReport] = []
         expected: list[OutputReport] = []
+        self._made.clear()
         missing: dict[str, list[Scope]] = collections.defaultdict(list)
         for scope in (scope for scope in first.judged if scope.call is not None):
             other = theirs.pop(scope.identity, None)
@@ -186,22 +189,34 @@ class Comparison:
 
     def _compare_call(self, scope: Scope, other: Scope) -> list[OutputReport]:
         ours, theirs = calls.changed(scope), calls.changed(other)
-        arguments = ours | theirs | consistency.written(self.bundles[0], scope)
-        if not self.dispatches.direct or scope.key.run != other.key.run:
-            # Which arguments serve as scratch memory is each build's own choice.
-            scratch = (ours ^ theirs) - consistency.written(self.bundles[0], scope)
-            if scope.end and scope.end.results:
-                arguments -= scratch
-                reason = "only one build overwrites it, and the program does not say it would"
-                self.skipped += [Skipped(f"argument {at} after {scope}", reason) for at in scratch]
+        declared = set().union(*(consistency.written(each, scope) for each in self.bundles))
+        arguments = ours | theirs | declared
+        other_build = not self.dispatches.direct or scope.key.run != other.key.run
+        if other_build and scope.end and scope.end.results:
+            # Which arguments serve as scratch memory is each build's own choice. With no source,
+            # nothing tells scratch from a result.
+            scratch = (ours ^ theirs) - declared
+            arguments -= scratch
+            unsure = not all(p.outline for each in self.bundles for p in each.programs.values())
+            reason = "only one build overwrites it, and nothing says that it should"
+            self.skipped += [
+                Skipped(f"argument {at} after {scope}", reason, unsure) for at in scratch
+            ]
         if not arguments and scope.end and not scope.end.results:
             arguments = set(range(len(scope.begin.arguments)))
-        if scope.call == 0 and _digests(scope) != _digests(other):
-            self.notes.append(f"The two sides gave {scope} different arguments.")
+        self._note_arguments(scope, other)
         views = calls.View(self.outputs[0], scope), calls.View(self.outputs[1], other)
         found = list(calls.compare_call(*views, arguments, self.judging.tolerance, self._allowance))
         self.skipped += [each for each in found if isinstance(each, Skipped)]
         return [each for each in found if isinstance(each, OutputReport)]
+
+    def _note_arguments(self, scope: Scope, other: Scope) -> None:
+        """Tells of the first argument that differs and that no earlier call made."""
+        pairs = zip(_digests(scope), _digests(other), strict=False)
+        outside = any(a != b and a not in self._made for a, b in pairs)
+        if outside and not any(note.endswith(_OTHER_ARGUMENTS) for note in self.notes):
+            self.notes.append(f"The two sides gave {scope} {_OTHER_ARGUMENTS}")
+        self._made.update(r.digest for r in calls.named(scope).values() if isinstance(r, TensorRef))
 
     def _check_expected(self, scope: Scope, other: Scope) -> list[OutputReport]:
         key = scope.key.context, scope.key.number
@@ -220,14 +235,15 @@ class Comparison:
         dispatches, first = self.dispatches, self.bundles[0]
         traced = self.outputs[0].scope(TRACED, scope)
         ref = calls.named(traced or scope).get(name)
-        seen = traced and self.outputs[1].scope(TRACED, scope) and traced.dispatch_count
-        if seen and not dispatches.filtered and not dispatches.unexamined:
+        twin = self.outputs[1].scope(TRACED, scope)
+        whole_trace = not dispatches.filtered and not dispatches.unexamined
+        if traced and twin and traced.dispatch_count and whole_trace:
+            if ref == calls.named(twin).get(name):
+                return 0.0
             known = dispatches.errors.get(ref.digest) if isinstance(ref, TensorRef) else None
             error = known or dispatches.worst
             return error.allowance if error else 0.0
-        refs = list(tensors_in(scope.begin.arguments))
-        longest = max((size for each in refs for size in each.shape), default=1)
-        whole = whole_allowance(map(first.outline, first.programs), longest)
+        refs, whole = tensors_in(scope.begin.arguments), whole_allowance(first, scope)
         element = ref.element if isinstance(ref, TensorRef) else None
         return whole or _UNKNOWN_DEPTH * max(map(rounding, [element, *(r.element for r in refs)]))
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
 
 from iree_replay.bundle.reader import BundleReader, Scope
-from iree_replay.bundle.records import TRACED, UNTRACED, Pass
+from iree_replay.bundle.records import TRACED, UNTRACED, Pass, TensorRef
 from iree_replay.drift import calls, pairing
 from iree_replay.drift.findings import Failure, FlakyReport, OutputReport, SideName
 from iree_replay.drift.metrics import measure_stored
-from iree_replay.drift.tolerance import own_allowance, rule_for
+from iree_replay.drift.tolerance import own_allowance, passed_on, rule_for
 from iree_replay.options import Tolerance
 
 
@@ -122,11 +123,21 @@ def _between(
 ) -> Iterator[OutputReport]:
     bundle = outputs.bundle
 
+    @functools.lru_cache(maxsize=1)
+    def loosest(scope: Scope) -> dict[bytes, float]:
+        """The same kernels ran on the same device, so errors do not add up along the way."""
+        found: dict[bytes, float] = {}
+        for each in bundle.executions(scope):
+            given = (found.get(ref.digest, 0.0) for ref in each.record.operands or ())
+            own = max(own_allowance(each), *given, 0.0)
+            found.update(
+                (ref.digest, passed_on(own, ref, 0.0)) for ref in each.record.results or ()
+            )
+        return found
+
     def allowance(scope: Scope, name: str) -> float:
-        # The same kernels ran on the same device, so only the last rounding may differ.
-        last = scope.first_id + scope.dispatch_count - 1
-        traced = scope.key.run == TRACED and scope.dispatch_count
-        return own_allowance(bundle.execution(last)) if traced else 0.0
+        ref = calls.named(scope).get(name)
+        return loosest(scope).get(ref.digest, 0.0) if isinstance(ref, TensorRef) else 0.0
 
     for scope in bundle.passes.get(first, []):
         other = outputs.scope(second, scope)

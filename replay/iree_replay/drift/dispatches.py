@@ -11,7 +11,7 @@ from iree_replay.bundle.records import Digest, TensorRef, tensors_in
 from iree_replay.drift import calls, pairing
 from iree_replay.drift.findings import Difference, DispatchReport, RefereeReport, Status, WrongSide
 from iree_replay.drift.metrics import incomparable, measure_stored, severity
-from iree_replay.drift.tolerance import combined, own_allowance, rule_for
+from iree_replay.drift.tolerance import combined, own_allowance, passed_on, rule_for
 from iree_replay.options import Tolerance
 from iree_replay.values.tensor import Tensor
 
@@ -164,7 +164,7 @@ class Dispatches:
         occurrence, own = self.entries[execution.id].occurrence, own_allowance(execution)
         case = Case(execution, execution, occurrence, "direct", difference, own, None, True)
         self.entries[execution.id] = case
-        self.lacking -= 1
+        self.lacking = max(0, self.lacking - 1)
         return case
 
     def excuse(self, case: Case, allowance: float) -> None:
@@ -221,18 +221,18 @@ class Dispatches:
     ) -> DispatchReport | Case:
         incoming, stray = self._incoming(a, b, basis == "direct")
         own = max(own_allowance(a), own_allowance(b))
-        allowance = combined(own, incoming.allowance if incoming else 0.0)
         ours, theirs = a.record.results or (), b.record.results or ()
-        differences = [self._measure(*refs, allowance) for refs in zip(ours, theirs, strict=False)]
-        if len(ours) != len(theirs):
-            differences.append(incomparable("", "the two have different numbers of results"))
-        notable = False
-        for ref, difference in zip(ours, differences, strict=False):
+        differences, notable = [], False
+        for ref, other in zip(ours, theirs, strict=False):
+            allowance = passed_on(own, ref, incoming.allowance if incoming else 0.0)
+            differences.append(difference := self._measure(ref, other, allowance))
             past = not difference.within_tolerance or (
-                self.tolerance.adaptive and difference.scaled_error > own
+                self.tolerance.adaptive and difference.scaled_error > passed_on(own, ref, 0.0)
             )
             notable |= past
             self._note(ref, difference, allowance, past)
+        if len(ours) != len(theirs):
+            differences.append(incomparable("", "the two have different numbers of results"))
         worst = max(differences, key=severity, default=Difference(""))
         altered = a.record.altered or b.record.altered
         if notable or altered or not worst.within_tolerance or (incoming and incoming.beyond):
@@ -302,9 +302,10 @@ class Dispatches:
             given = Error()
             for ref in record.operands or ():
                 given |= self.errors.get(ref.digest, Error())
-            passed = given | Error(combined(own_allowance(execution), given.allowance))
-            self.errors.update((ref.digest, passed) for ref in record.results or ())
-            self.worst = passed | (self.worst or Error())
+            for ref in record.results or ():
+                passed = given | Error(passed_on(own_allowance(execution), ref, given.allowance))
+                self.errors[ref.digest] = passed
+                self.worst = passed | (self.worst or Error())
 
     def _measure(self, ref: TensorRef, other: TensorRef, allowance: float) -> Difference:
         rule = rule_for(self.tolerance, ref.element, allowance)

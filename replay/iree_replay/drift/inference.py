@@ -14,7 +14,7 @@ from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Kernel
 from iree_replay.drift.dispatches import Case, Dispatches, Error
 from iree_replay.drift.metrics import measure
-from iree_replay.drift.tolerance import Rule
+from iree_replay.drift.tolerance import Rule, passed_on
 from iree_replay.values.tensor import Tensor
 
 # How much more than its inputs a well-behaved kernel's results may differ.
@@ -117,7 +117,7 @@ def unexplained(case: Case, incoming: Error) -> bool:
     peak = max((max(-r.statistics.minimum, r.statistics.maximum) for r in operands), default=1.0)
     length = max(1, kernel.reduction if kernel else max(max(r.shape, default=1) for r in operands))
     reach = 4 * incoming.absolute * max(1.0, peak) * math.sqrt(length)
-    relative = difference.scaled_error > case.own + _MAX_GAIN * incoming.scaled
+    relative = difference.scaled_error > _own(case) + _MAX_GAIN * incoming.scaled
     return relative and difference.max_abs_error > reach
 
 
@@ -133,6 +133,10 @@ def same_computation(case: Case, dispatches: Dispatches) -> bool:
     return shapes[0] == shapes[1] and not _permuted(case, dispatches.first, dispatches.second)
 
 
+def _own(case: Case) -> float:
+    return max((passed_on(case.own, r, 0.0) for r in case.first.record.results or ()), default=0.0)
+
+
 def _permuted(case: Case, first: BundleReader, second: BundleReader) -> bool:
     for a, b in zip(
         case.first.record.results or (), case.second.record.results or (), strict=False
@@ -142,7 +146,9 @@ def _permuted(case: Case, first: BundleReader, second: BundleReader) -> bool:
                 Tensor.from_array(np.sort(bundle.tensor(ref).array.astype(np.float64), axis=None))
                 for bundle, ref in ((first, a), (second, b))
             )
-            if measure(ours, theirs, Rule(1e-300, case.own or 1e-12, scaled=True)).within_tolerance:
+            if measure(
+                ours, theirs, Rule(1e-300, _own(case) or 1e-12, scaled=True)
+            ).within_tolerance:
                 return True
     return False
 

@@ -252,12 +252,13 @@ def _detailed(bundle: BundleReader, ref: TensorRef) -> Statistics:
 
 
 def _estimate(ref: TensorRef, a: Statistics, b: Statistics, rule: Rule) -> Difference:
-    """From ranges and sketches. The error that it gives is one that some element has at least."""
+    """From ranges and sketches. Its error is that of a typical element, not of the worst."""
     apart = 0.0
     if a.sketch and b.sketch:  # Of a tensor whose bytes `recover` lost, only the range is left.
         with np.errstate(all="ignore"):
             apart = math.hypot(*(np.frombuffer(a.sketch, "<f8") - np.frombuffer(b.sketch, "<f8")))
     typical = apart / _SKETCH_GAIN / math.sqrt(max(1, ref.size))
+    typical = min(typical, max(a.maximum - b.minimum, b.maximum - a.minimum))
     scale = max(a.rms or 0.0, b.rms or 0.0)
     errors = [(typical, scale)]
     errors += [

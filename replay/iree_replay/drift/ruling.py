@@ -13,7 +13,7 @@ from iree_replay.bundle.statistics import components
 from iree_replay.drift.findings import Difference, WrongSide
 from iree_replay.drift.inference import has_steps
 from iree_replay.drift.metrics import incomparable, magnitude, measure, severity
-from iree_replay.drift.tolerance import rule_for
+from iree_replay.drift.tolerance import rounding, rule_for
 from iree_replay.options import Tolerance
 from iree_replay.values.tensor import Tensor
 
@@ -116,6 +116,7 @@ def _disputed(right: Tensor, recorded: Tensor, replayed: Tensor, allowance: floa
     agreed = ours == theirs
     if recorded.element.is_float:
         wide = np.complex128 if recorded.element.is_complex else np.float64
+        allowance = max(allowance, rounding(recorded.element))
         floor = allowance * magnitude(components(ours))
         with np.errstate(all="ignore"):
             agreed = np.isclose(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import re
-from collections.abc import Iterable
+import weakref
 from dataclasses import dataclass
 from typing import Protocol
 
-from iree_replay.bundle.records import Dispatch, Kernel, Outline
+from iree_replay.bundle.reader import BundleReader, Scope
+from iree_replay.bundle.records import Dispatch, Kernel, Outline, TensorRef, tensors_in
 from iree_replay.options import Tolerance
 from iree_replay.values.elements import ElementType
 
@@ -29,6 +31,9 @@ _PRESETS = {
         "f64": (1e-7, 1e-7),
     },
 }
+
+_reachable: weakref.WeakKeyDictionary[BundleReader, list[tuple[Kernel, list[ElementType]]]]
+_reachable = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -79,18 +84,38 @@ class Ran(Protocol):
 
 
 def own_allowance(execution: Ran) -> float:
-    """The relative error that one dispatch explains, given equal inputs."""
+    """The relative error that one dispatch's arithmetic explains, given equal inputs.
+
+    Each result may also be off by the rounding of its own type, which `rule_for` adds.
+    """
     record = execution.record
-    results = [ref.element for ref in record.results or ()]
     tensors = record.operands or record.results or ()
-    longest = max((size for ref in tensors for size in ref.shape), default=1)
+    length = _summed_length(record)
     if execution.kernel is not None:
-        return _allowance(execution.kernel, results, longest)
+        return _allowance(execution.kernel, [], length)
     # A stock trace gives a name and tensors, and the rest must be guessed from those.
+    results = [ref.element for ref in record.results or ()]
     narrowest = max(results, key=lambda element: element.epsilon, default=None)
-    summed = longest if _SUMMING_NAME.search(record.name) else 0
+    summed = length if _SUMMING_NAME.search(record.name) else 0
     guess = Kernel("", "", accumulator=narrowest, reduction=summed)
-    return _allowance(guess, results + [ref.element for ref in tensors], 1)
+    return _allowance(guess, [ref.element for ref in tensors], 1)
+
+
+def passed_on(own: float, result: TensorRef, inherited: float) -> float:
+    """What rounding explains of one result, and so of all that is made from it."""
+    return combined(max(own, rounding(result.element)), inherited)
+
+
+def _summed_length(record: Dispatch) -> int:
+    """The longest dimension of an operand that no result has; in a softmax, the last one."""
+    results = record.results or ()
+    smallest = sorted((ref.shape for ref in results), key=len)[:1]
+    kept = collections.Counter(size for shape in smallest for size in shape)
+    shapes = [ref.shape for ref in record.operands or ()]
+    gone = [size for shape in shapes for size in collections.Counter(shape) - kept]
+    if record.operands is None:
+        gone = list(kept)  # Statistics do not tell, and a sum is often about as long as a side.
+    return max(gone or [ref.shape[-1] for ref in results if ref.shape], default=1)
 
 
 def combined(own: float, inherited: float) -> float:
@@ -98,15 +123,34 @@ def combined(own: float, inherited: float) -> float:
     return min(CAP, math.hypot(own, inherited))
 
 
-def whole_allowance(outlines: Iterable[Outline | None], longest: int) -> float:
-    """For outputs whose dispatches were not traced: as if all stood in one chain."""
-    total = 0.0
-    for outline in outlines:
-        for site in outline.sites if outline else ():
-            assert outline is not None
-            results = [result.type.element for result in site.results]
-            total = combined(_allowance(outline.kernels[site.kernel], results, longest), total)
+def whole_allowance(bundle: BundleReader, scope: Scope) -> float:
+    """For outputs whose dispatches were not traced: as if all that may run stood in one chain."""
+    sizes = (size for ref in tensors_in(scope.begin.arguments) for size in ref.shape)
+    longest, total = max(sizes, default=1), 0.0
+    if bundle not in _reachable:
+        _reachable[bundle] = _find_reachable(bundle)
+    for kernel, elements in _reachable[bundle]:
+        total = combined(_allowance(kernel, elements, longest), total)
     return total
+
+
+def _find_reachable(bundle: BundleReader) -> list[tuple[Kernel, list[ElementType]]]:
+    """Every site but those of the public functions that no call names."""
+    calls = [scope.begin for scope in bundle.live if scope.call is not None]
+    called = {begin.function.removesuffix("$async") for begin in calls}
+    found = []
+    for program in bundle.programs.values():
+        outline = bundle.outline(program.id) or Outline()
+        # A module that no call names is there for another to import from.
+        named = any(begin.module == program.name for begin in calls)
+        public = (each.signature.name for each in outline.functions if named)
+        idle = {name for name in public if name.removesuffix("$async") not in called}
+        found += [
+            (outline.kernels[site.kernel], [result.type.element for result in site.results])
+            for site in outline.sites
+            if site.function not in idle
+        ]
+    return found
 
 
 def _allowance(kernel: Kernel, elements: list[ElementType], longest: int) -> float:

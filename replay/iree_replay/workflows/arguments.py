@@ -87,7 +87,10 @@ def to_tensor(value: object, wanted: TensorType | None = None) -> Tensor:
     if wanted is None or array.dtype.kind in "OUS":
         return Tensor.from_array(array)
     # Python's own numbers have no width, and NumPy has no packed types: the program decides.
-    untyped = not hasattr(value, "dtype") and (array.dtype.kind in "biu" or wanted.element.is_float)
+    untyped = not hasattr(value, "dtype") and (
+        array.dtype.kind
+        in ("biufc" if wanted.element.is_complex else "biuf" if wanted.element.is_float else "biu")
+    )
     if untyped or (wanted.element.is_packed and array.dtype.kind in "iu"):
         fitted = Tensor.from_array(array, wanted.element)
         if wanted.element.is_integer and not np.array_equal(fitted.array, array):

@@ -6,12 +6,13 @@ its twin. So a wrong pairing cannot make a culprit.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from iree_replay.bundle.reader import Execution
-from iree_replay.bundle.records import TensorRef, tensors_in
+from iree_replay.bundle.records import Digest, TensorRef, tensors_in
 from iree_replay.drift import inference, ruling
 from iree_replay.drift.dispatches import Case
 from iree_replay.drift.findings import Difference, RefereeReport, Skipped
@@ -21,7 +22,7 @@ from iree_replay.drift.wording import count
 from iree_replay.options import Tolerance
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import progress
-from iree_replay.workflows.alone import Inputs, NotAloneError, inputs_of, results_of
+from iree_replay.workflows.alone import Inputs, NotAloneError, can_run_alone, inputs_of, results_of
 from iree_replay.workflows.parties import Parties, Party
 
 
@@ -148,56 +149,91 @@ def _confirm(parties: Parties, case: Case, wrong: _Audit) -> None:
 
 
 def _audit_unpaired(parties: Parties, cases: list[Case]) -> None:
-    """Follows each difference that is still unexplained back through dispatches with no twin."""
-    dispatches = parties.dispatches
-    open_cases = [c for c in cases if c.status in ("inherited", "differs") and c.basis != "guessed"]
+    """Checks the dispatches that have no twin."""
+    sides = parties.recorded, parties.replayed
     drifted = not parties.comparison.outputs_agree()
-    open_cases += [
-        c for c in cases if c.basis == "guessed" and c.status != "introduced" and drifted
-    ]
-    for side, party in enumerate((parties.recorded, parties.replayed)):
-        makers, seen = dispatches.unpaired_makers[side], set()
-        starts: list[tuple[Case | None, Iterable[TensorRef]]] = [
-            (case, (case.first, case.second)[side].record.operands or ()) for case in open_cases
-        ]
-        starts += [
-            (None, tensors_in(s.end.results)) for s in party.bundle.traced if s.end and drifted
-        ]
-        suspects = []
-        for case, refs in starts:
-            waiting = list(refs)
-            while waiting:
-                maker = makers.get(waiting.pop().digest)
-                if maker is not None and maker.id not in seen:
-                    seen.add(maker.id)
-                    suspects.append((maker, case))
-                    waiting += maker.record.operands or ()
-        party.referee.prepare(maker for maker, _ in suspects)
-        for maker, case in sorted(suspects, key=lambda pair: pair[0].id):
-            try:
-                found = _audit(party, maker)
-            except NotAloneError:
-                continue
-            tainted = any(r.statistics.nans for r in maker.record.operands or ())
-            if found.failed and not tainted:
-                _convict_unpaired(parties, found, case)
+    # Those that fail, each with whether an unexplained difference leads back to it.
+    failed: list[list[tuple[Execution, bool]]] = []
+    for side, party in enumerate(sides):
+        makers = parties.dispatches.unpaired_makers[side]
+        suspects = _leading_to(makers, _unexplained(party, side, cases, drifted))
+        # Near a step, f32 and f64 may fall on different sides, so that alone proves no fault.
+        chosen = {
+            each.id: each
+            for each in makers.values()
+            if can_run_alone(each) and each.kernel
+            if each.id in suspects
+            or not (each.kernel.precision and inference.has_steps(each.kernel))
+        }
+        party.referee.prepare(chosen.values())
+        failed.append([])
+        for _, maker in sorted(chosen.items()):
+            progress.step(f"Checking dispatch {maker.id} of the {party.name} build")
+            with contextlib.suppress(NotAloneError):
+                tainted = any(ref.statistics.nans for ref in maker.record.operands or ())
+                if not tainted and _audit(party, maker).failed:
+                    failed[-1].append((maker, maker.id in suspects))
+    for side, party in enumerate(sides):
+        for maker, suspect in failed[side]:
+            # A weakness of both builds that shows in no difference is the program's own.
+            if suspect or not failed[1 - side]:
+                _convict_unpaired(parties, _audit(party, maker))
 
 
-def _convict_unpaired(parties: Parties, found: _Audit, consumer: Case | None) -> None:
+def _unexplained(party: Party, side: int, cases: list[Case], drifted: bool) -> Iterator[TensorRef]:
+    for case in cases:
+        open_ = case.status in ("inherited", "differs")
+        if open_ and (drifted or case.basis != "guessed"):
+            yield from (case.first, case.second)[side].record.operands or ()
+    for scope in party.bundle.traced if drifted else ():
+        if scope.end is not None:
+            yield from tensors_in(scope.end.results + tuple(c.value for c in scope.end.changes))
+
+
+def _leading_to(makers: dict[Digest, Execution], tensors: Iterable[TensorRef]) -> set[int]:
+    waiting, seen = list(tensors), set()
+    while waiting:
+        maker = makers.get(waiting.pop().digest)
+        if maker is not None and maker.id not in seen:
+            seen.add(maker.id)
+            waiting += maker.record.operands or ()
+    return seen
+
+
+def _convict_unpaired(parties: Parties, found: _Audit) -> None:
     maker, party = found.execution, found.party
     origin = f"dispatch {maker.id}, {maker.name}, which only the {party.name} build has"
-    if party is parties.recorded:
-        case = parties.dispatches.reopen_unpaired(maker, found.distance)
-        case.referee = RefereeReport(found.method, found.distance, None)
-        parties.convict(case, found.results, None, found.truth)
-    elif consumer is not None and consumer.status != "introduced":
-        # Culprits are listed by the recorded side's ids, so its consumer stands for it.
-        case = consumer
-        case.referee = RefereeReport(found.method, None, found.distance)
-        parties.convict(case, None, found.results, found.truth)
-    else:
-        parties.comparison.notes.append(f"The referee finds fault with {origin}.")
+    recorded = party is parties.recorded
+    stand_in = maker if recorded else _stand_in(parties, maker)
+    if stand_in is None:
+        gap = Skipped(origin, "the referee finds fault with it", blocking=True)
+        parties.comparison.skipped.append(gap)
         return
+    entry = parties.dispatches.entries[stand_in.id]
+    if entry.status == "introduced":
+        return
+    if isinstance(entry, Case) or entry.status != "unpaired":
+        case = parties.dispatches.reopen(entry)
+    else:
+        case = parties.dispatches.reopen_unpaired(stand_in, found.distance)
+    distances = (found.distance, None) if recorded else (None, found.distance)
+    case.referee = RefereeReport(found.method, *distances)
+    ours, theirs = (found.results, None) if recorded else (None, found.results)
+    parties.convict(case, ours, theirs, found.truth)
     case.own_error, case.wrong_side = found.distance, party.name
     _confirm(parties, case, found)
     case.explanation = f"The error comes from {origin}. {case.explanation}"
+
+
+def _stand_in(parties: Parties, maker: Execution) -> Execution | None:
+    """Culprits are listed by the recorded side's ids: of those, the nearest to a replayed one."""
+    bundle = parties.recorded.bundle
+    scope = next((s for s in bundle.traced if s.identity == maker.scope.identity), None)
+    ours = list(bundle.executions(scope)) if scope else []
+    twins = parties.dispatches.entries_by_id(replayed=True)
+    ids = {at: e.first.id if isinstance(e, Case) else e.id for at, e in twins.items()}
+    after = max((ours_ for theirs, ours_ in ids.items() if theirs < maker.id), default=-1)
+    later = [each for each in ours if each.id > after] or ours[-1:]
+    return next(
+        (each for each in later if each.location == maker.location), next(iter(later), None)
+    )

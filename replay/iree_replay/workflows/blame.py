@@ -200,7 +200,7 @@ def _try_untraced(parties: Parties, party: Party, call: tuple[int, int]) -> None
         return
     context, number = call
     scopes = [
-        s for s in party.bundle.traced if s.key.context == context and s.call in (None, number)
+        s for s in party.bundle.traced if s.key.context == context and (s.call or 0) <= number
     ]
     executions = [e for scope in scopes for e in party.bundle.executions(scope) if can_run_alone(e)]
     party.own.prepare(executions)

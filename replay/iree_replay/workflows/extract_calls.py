@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeGuard
 
 from iree_replay.bundle.reader import BundleReader, Scope
-from iree_replay.bundle.records import Program, Stored, tensors_in
+from iree_replay.bundle.records import Program, Stored
 from iree_replay.compiler.caller import Call
 from iree_replay.drift import calls, consistency
 from iree_replay.drift.extraction import Extraction, Source
@@ -184,7 +184,7 @@ def _expected(
         o.name: o.difference for o in sides.report.outputs if (o.context, o.call) == call.key
     }
     holder, values = _right_values(sides, call, source, set(compared))
-    unmeasured = _whole_allowance(recorded, call.scope)
+    unmeasured = whole_allowance(recorded, call.scope)
     for name, stored in values.items():
         kind, _, position = name.partition(" ")
         right, found = (
@@ -237,9 +237,3 @@ def _is_checkable(value: Value) -> TypeGuard[Tensor | Scalar]:
     return isinstance(value, Scalar) or (
         isinstance(value, Tensor) and value.container != "vm.buffer"
     )
-
-
-def _whole_allowance(bundle: BundleReader, scope: Scope) -> float:
-    """For an output that only one side has, so that the replay has not worked one out."""
-    sizes = (size for ref in tensors_in(scope.begin.arguments) for size in ref.shape)
-    return whole_allowance(map(bundle.outline, bundle.programs), max(sizes, default=1))

@@ -7,7 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from iree_replay.drift.findings import Report
-from iree_replay.options import Build, Judging, Preset, Running, Tolerance, several
+from iree_replay.options import (
+    Build,
+    Judging,
+    Preset,
+    Running,
+    Tolerance,
+    by_scope,
+    path_of,
+    several,
+)
 from iree_replay.workflows import replayer
 
 
@@ -41,9 +50,12 @@ def replay(
     tools = (None if each is None else os.fspath(each) for each in (compiler, python))
     flags = several(compile_flags), several(drop_flags)
     build = Build(*flags, trust_flags, next(tools), next(tools), stored_binary)
-    places = tuple((scope, os.fspath(path)) for scope, path in (parameters or {}).items())
+    places = tuple(
+        (scope, str(path_of(path, "a replay's weights")))
+        for scope, path in by_scope(parameters).items()
+    )
     return replayer.replay(
-        Path(bundle),
+        path_of(bundle, "the bundle"),
         Running(device, build, places, repeat=repeat, timeout=timeout),
         Judging(Tolerance(tolerance, atol, rtol), outputs_only, fail_fast),
         output=None if output is None else Path(output),
@@ -64,4 +76,4 @@ def diff(
 ) -> Report:
     """Compares two bundles, executing nothing. The report calls the first one `recorded`."""
     judging = Judging(Tolerance(tolerance, atol, rtol), outputs_only, fail_fast)
-    return replayer.diff(Path(first), Path(second), judging)
+    return replayer.diff(path_of(first, "a bundle"), path_of(second, "a bundle"), judging)

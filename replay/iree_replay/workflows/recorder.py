@@ -25,6 +25,7 @@ from iree_replay.options import (
     Level,
     ParameterPolicy,
     Span,
+    by_scope,
     several,
 )
 from iree_replay.runtime import devices, transfer
@@ -108,7 +109,7 @@ class Recorder:
         `parameters` gives each scope a file, a mapping of arrays, or a `ParameterIndex`.
         """
         self._check_open()
-        weights = [load_weights(scope, each) for scope, each in (parameters or {}).items()]
+        weights = [load_weights(scope, each) for scope, each in by_scope(parameters).items()]
         build = dataclasses.replace(self._build, flags=several(compile_flags))
         uri, capture = self._device.info.uri, self._recording.header.capture
         linked = Linked.build(_listed(program), _listed(source), uri, build, capture, alone=False)

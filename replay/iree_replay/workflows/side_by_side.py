@@ -10,7 +10,7 @@ from iree_replay.bundle.records import Digest
 from iree_replay.drift import ruling
 from iree_replay.drift.findings import Difference
 from iree_replay.drift.pairing import summary_of
-from iree_replay.drift.tolerance import combined, own_allowance
+from iree_replay.drift.tolerance import combined, own_allowance, passed_on
 from iree_replay.errors import DivergenceError
 from iree_replay.options import Preset, Tolerance
 from iree_replay.workflows.reading import Dispatch
@@ -99,12 +99,14 @@ class LiveComparison:
             inherited = max(
                 (self._allowances.get(each, self._worst) for each in differing), default=0
             )
-        allowance = combined(max(own_allowance(first._ran), own_allowance(second._ran)), inherited)
+        own = max(own_allowance(first._ran), own_allowance(second._ran))
+        allowance = combined(own, inherited)
         tensors = ([each._load() for each in side.results or ()] for side in (first, second))
         difference = ruling.compare(next(tensors), next(tensors), self._tolerance, allowance)
         self.compared += 1
         if not difference.within_tolerance:
             self.divergence, self.difference = (first, second), difference
         elif not difference.identical:
-            self._allowances.update((ref.digest, allowance) for ref in ours.results or ())
-            self._worst = max(self._worst, allowance)
+            for ref in ours.results or ():
+                self._allowances[ref.digest] = passed_on(own, ref, inherited)
+                self._worst = max(self._worst, self._allowances[ref.digest])
