@@ -59,12 +59,9 @@ def outline(flow: bytes) -> Outline:
         )
 
 
-def spell_out(executable: Any, *, attention: bool = False) -> None:
+def spell_out(executable: Any) -> None:
     """Rewrites named operations as `linalg.generic`, so that all arithmetic is in plain sight."""
     passes = "iree-codegen-decompose-softmax,linalg-generalize-named-ops"
-    if attention:
-        steps = ("convert-attention-to-online-attention", "decompose-attention")
-        passes = "".join(f"iree-linalg-ext-{step}," for step in steps) + passes
     for inner in mlir.children(executable, "builtin.module"):
         with contextlib.suppress(ir.MLIRError):
             passmanager.PassManager.parse(f"builtin.module(func.func({passes}))").run(inner)

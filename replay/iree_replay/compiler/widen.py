@@ -38,7 +38,7 @@ class Widener:
         return type_
 
     def executable(self, executable: Any) -> None:
-        spell_out(executable, attention=True)
+        spell_out(executable)
         for inner in mlir.children(executable, "builtin.module"):
             for function in mlir.children(inner, "func.func"):
                 self._function(function)

@@ -13,6 +13,7 @@ import numpy as np
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Kernel
 from iree_replay.drift.dispatches import Case, Dispatches, Error
+from iree_replay.drift.findings import Difference
 from iree_replay.drift.metrics import measure
 from iree_replay.drift.tolerance import Rule, passed_on
 from iree_replay.values.tensor import Tensor
@@ -92,6 +93,12 @@ def has_steps(kernel: Kernel) -> bool:
     return any(map(_STEPS.search, kernel.operations))
 
 
+def few(difference: Difference) -> bool:
+    """Whether no more elements differ than may stand on a step."""
+    share, count = difference.mismatched_share or 0.0, difference.mismatched or 0
+    return share < _STEP_SHARE or count < _STEP_ELEMENTS
+
+
 def unexplained(case: Case, incoming: Error) -> bool:
     """Whether the results differ by far more than the operands' difference can account for."""
     difference, kernel, operands = case.difference, case.first.kernel, case.first.record.operands
@@ -110,8 +117,7 @@ def unexplained(case: Case, incoming: Error) -> bool:
     if "softmax" not in case.first.name and any(map(_POLES.search, operations.split())):
         return False
     steps = has_steps(kernel) if kernel else "matmul" not in case.first.name
-    share, count = difference.mismatched_share or 0.0, difference.mismatched or 0
-    if steps and (share < _STEP_SHARE or count < _STEP_ELEMENTS):
+    if steps and few(difference):
         return False
     # Cancellation magnifies relative error without bound, but not absolute error.
     peak = max((max(-r.statistics.minimum, r.statistics.maximum) for r in operands), default=1.0)

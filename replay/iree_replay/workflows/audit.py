@@ -157,27 +157,29 @@ def _audit_unpaired(parties: Parties, cases: list[Case]) -> None:
     for side, party in enumerate(sides):
         makers = parties.dispatches.unpaired_makers[side]
         suspects = _leading_to(makers, _unexplained(party, side, cases, drifted))
-        # Near a step, f32 and f64 may fall on different sides, so that alone proves no fault.
-        chosen = {
-            each.id: each
-            for each in makers.values()
-            if can_run_alone(each) and each.kernel
-            if each.id in suspects
-            or not (each.kernel.precision and inference.has_steps(each.kernel))
-        }
-        party.referee.prepare(chosen.values())
+        chosen = sorted({e.id: e for e in makers.values() if can_run_alone(e)}.items())
+        party.referee.prepare(maker for _, maker in chosen)
         failed.append([])
-        for _, maker in sorted(chosen.items()):
+        for _, maker in chosen:
             progress.step(f"Checking dispatch {maker.id} of the {party.name} build")
             with contextlib.suppress(NotAloneError):
-                tainted = any(ref.statistics.nans for ref in maker.record.operands or ())
-                if not tainted and _audit(party, maker).failed:
+                if _at_fault(party, maker, maker.id in suspects):
                     failed[-1].append((maker, maker.id in suspects))
     for side, party in enumerate(sides):
         for maker, suspect in failed[side]:
             # A weakness of both builds that shows in no difference is the program's own.
             if suspect or not failed[1 - side]:
                 _convict_unpaired(parties, _audit(party, maker))
+
+
+def _at_fault(party: Party, maker: Execution, suspect: bool) -> bool:
+    if any(ref.statistics.nans for ref in maker.record.operands or ()):
+        return False
+    found = _audit(party, maker)
+    # On a step, f32 and f64 may fall on different sides, so that alone proves no fault.
+    kernel = maker.kernel
+    steps = kernel is not None and kernel.precision is not None and inference.has_steps(kernel)
+    return found.failed and (suspect or not steps or not inference.few(found.distance))
 
 
 def _unexplained(party: Party, side: int, cases: list[Case], drifted: bool) -> Iterator[TensorRef]:
