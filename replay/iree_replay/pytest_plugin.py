@@ -47,8 +47,8 @@ class ReplayItem(pytest.Item):
         from iree_replay.options import Judging, Running
         from iree_replay.report.phrases import account
         from iree_replay.report.text import printable
-        from iree_replay.workflows.executors import Local, Task
-        from iree_replay.workflows.matrix import run_cell
+        from iree_replay.workflows.matrix.cells import run_cell
+        from iree_replay.workflows.matrix.executors import Local, Task
 
         running = Running(self.name, timeout=self.config.getoption("replay_timeout"))
         cell = run_cell(Task(self.path, running, Judging()), self.path.name, Local())

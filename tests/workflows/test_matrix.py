@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import pytest
 
 from iree_replay.errors import UsageError
-from iree_replay.workflows.matrix import find_bundles
+from iree_replay.workflows.matrix.cells import find_bundles
 from tests.report.samples import validate
 from tests.support import COMMAND, ROOT, cli, cli_json
 

@@ -8,7 +8,7 @@ from iree_replay.cli import shared
 from iree_replay.cli.reporting import Reporting, json_option, progress
 from iree_replay.options import Build, Judging, Running
 from iree_replay.report import repro
-from iree_replay.workflows.extract import extract
+from iree_replay.workflows.extract.command import extract
 
 
 @click.command("extract", cls=shared.RuntimeCommand)

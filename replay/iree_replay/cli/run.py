@@ -12,7 +12,7 @@ from iree_replay.errors import UsageError
 from iree_replay.options import Build, Judging, Level, Running
 from iree_replay.report import terminal
 from iree_replay.workflows import replayer
-from iree_replay.workflows.executors import Task
+from iree_replay.workflows.matrix.executors import Task
 
 
 @click.command("run", cls=shared.RuntimeCommand)
@@ -115,7 +115,7 @@ def _run_cells(
     single: bool,
 ) -> int:
     from iree_replay.report import matrix_table
-    from iree_replay.workflows.matrix import find_bundles, run_matrix
+    from iree_replay.workflows.matrix.cells import find_bundles, run_matrix
 
     with progress() as on_step:
         matrix = run_matrix(

@@ -19,7 +19,8 @@ from iree_replay.runtime.devices import Device, open_device
 from iree_replay.runtime.machine import Loaded, Machine
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import programs, progress, weights
-from iree_replay.workflows.alone import (
+from iree_replay.workflows.bench import Bench, Plan
+from iree_replay.workflows.blame.alone import (
     Alone,
     FailsAloneError,
     Inputs,
@@ -27,9 +28,8 @@ from iree_replay.workflows.alone import (
     inputs_of,
     results_of,
 )
-from iree_replay.workflows.bench import Bench, Plan
+from iree_replay.workflows.blame.referee import Referee
 from iree_replay.workflows.carry import Carry
-from iree_replay.workflows.referee import Referee
 from iree_replay.workflows.replay_job import open_recorded
 from iree_replay.workflows.session import binary_for
 

@@ -136,7 +136,7 @@ def _judge(job: Replay, recorded: BundleReader) -> Report:
             or any(comparison.tracing)
             or not comparison.dispatches.direct
         ):
-            from iree_replay.workflows.blame import blame
+            from iree_replay.workflows.blame.trial import blame
 
             blame(comparison, job)
         return comparison.report(Paths(str(job.bundle), str(job.output) if job.kept else None))

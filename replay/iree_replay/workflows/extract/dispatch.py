@@ -19,10 +19,10 @@ from iree_replay.drift.tolerance import own_allowance, rule_for
 from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.values.signature import Signature, Slot
 from iree_replay.values.tensor import Scalar, Tensor
-from iree_replay.workflows.alone import Inputs, NotAloneError, inputs_of, results_of
-from iree_replay.workflows.parties import Parties, Party
-from iree_replay.workflows.repro import Expected, Repro
-from iree_replay.workflows.suspects import OTHER, Sides, together
+from iree_replay.workflows.blame.alone import Inputs, NotAloneError, inputs_of, results_of
+from iree_replay.workflows.blame.parties import Parties, Party
+from iree_replay.workflows.extract.repro import Expected, Repro
+from iree_replay.workflows.extract.suspects import OTHER, Sides, together
 
 _MODULE, _FUNCTION = "module", "main"
 _USE_WHOLE_RUN = "The repro to use is that of the whole run: leave out --dispatch."

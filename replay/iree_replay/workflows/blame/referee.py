@@ -16,7 +16,7 @@ from iree_replay.options import Tolerance
 from iree_replay.runtime.devices import open_device
 from iree_replay.values.elements import ElementType
 from iree_replay.values.tensor import Tensor
-from iree_replay.workflows.alone import Alone, Inputs, NotAloneError
+from iree_replay.workflows.blame.alone import Alone, Inputs, NotAloneError
 
 _DEVICE = "local-task"
 _PLAIN = (

@@ -15,8 +15,8 @@ from iree_replay.drift.baseline import Baseline
 from iree_replay.drift.findings import Report
 from iree_replay.drift.matrix import Cell, CellVerdict, Matrix, cell_of, matrix_of
 from iree_replay.errors import DamagedBundleError, Error, ProgramError, UsageError
-from iree_replay.workflows.cluster import connect
-from iree_replay.workflows.executors import Executor, Local, Outcome, Task
+from iree_replay.workflows.matrix.cluster import connect
+from iree_replay.workflows.matrix.executors import Executor, Local, Outcome, Task
 
 SUFFIX = ".ireebundle"
 

@@ -20,8 +20,8 @@ from iree_replay.options import Build
 from iree_replay.runtime.devices import open_device
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import programs
-from iree_replay.workflows.alone import Alone, Inputs, NotAloneError
-from iree_replay.workflows.referee import Referee
+from iree_replay.workflows.blame.alone import Alone, Inputs, NotAloneError
+from iree_replay.workflows.blame.referee import Referee
 from iree_replay.workflows.replayer import Replay
 
 

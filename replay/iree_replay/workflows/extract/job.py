@@ -15,12 +15,13 @@ from iree_replay.drift.extraction import Extraction
 from iree_replay.drift.findings import Report
 from iree_replay.errors import DeviceError, UsageError
 from iree_replay.runtime import devices, native
-from iree_replay.workflows import progress, repro
-from iree_replay.workflows.extract_calls import extract_calls
-from iree_replay.workflows.extract_dispatch import extract_dispatch
+from iree_replay.workflows import progress
+from iree_replay.workflows.extract import repro
+from iree_replay.workflows.extract.calls import extract_calls
+from iree_replay.workflows.extract.dispatch import extract_dispatch
+from iree_replay.workflows.extract.suspects import Sides
 from iree_replay.workflows.replay_job import open_recorded
 from iree_replay.workflows.replayer import Replay
-from iree_replay.workflows.suspects import Sides
 
 
 def check(path: Path, dispatch: int | None) -> str | None:

@@ -32,17 +32,17 @@ def extract(
     """Nothing reaches `folder` before the whole repro is made."""
     _check_destination(folder, force)
     with Supervisor(running.timeout, on_step) as supervisor:
-        only_device = supervisor.run("extract_job:check", bundle, dispatch)
+        only_device = supervisor.run("extract.job:check", bundle, dispatch)
         if only_device and not device_given:
             running = dataclasses.replace(running, device=only_device)
         replayed, draft = supervisor.scratch / "replay.ireebundle", supervisor.scratch / "repro"
         job = replayer.Replay(bundle, running, judging, replayed, False, False, None, False)
         report = replayer.supervise(supervisor, job)
         draft.mkdir()
-        made: Extraction = supervisor.run("extract_job:write", job, report, dispatch, draft)
+        made: Extraction = supervisor.run("extract.job:write", job, report, dispatch, draft)
         files = sorted([*(each.name for each in draft.iterdir()), README])
         try:
-            made = supervisor.run("extract_job:attempt", job, report, made, draft)
+            made = supervisor.run("extract.job:attempt", job, report, made, draft)
         except ChildDiedError as died:
             # The script is a process of its own, so only a hang of the program ends up here.
             made = dataclasses.replace(made, fails=died.status == "timeout" or None)

@@ -19,7 +19,7 @@ from iree_replay.errors import DeviceError, Error, UsageError
 from iree_replay.options import Running
 from iree_replay.version import __version__
 from iree_replay.workflows.child import Supervisor
-from iree_replay.workflows.executors import Local, Outcome, Task
+from iree_replay.workflows.matrix.executors import Local, Outcome, Task
 
 # In seconds: between looks at who is alive, and for a scheduler or a worker to turn up.
 _POLL, _PATIENCE = 1.0, 10.0
@@ -171,7 +171,7 @@ async def _obstacle(running: Running, version: str) -> str | None:
 
     def ask() -> None:
         with Supervisor(running.timeout or 6 * _PATIENCE) as supervisor:
-            supervisor.run("cluster:open_device", running, python=running.build.python)
+            supervisor.run("matrix.cluster:open_device", running, python=running.build.python)
 
     try:
         await asyncio.to_thread(ask)

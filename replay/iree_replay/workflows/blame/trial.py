@@ -19,7 +19,7 @@ from iree_replay.drift.tolerance import CAP, own_allowance
 from iree_replay.errors import DamagedBundleError
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import progress
-from iree_replay.workflows.alone import (
+from iree_replay.workflows.blame.alone import (
     Alone,
     Inputs,
     NotAloneError,
@@ -27,9 +27,9 @@ from iree_replay.workflows.alone import (
     inputs_of,
     results_of,
 )
-from iree_replay.workflows.audit import audit
-from iree_replay.workflows.parties import Parties, Party
-from iree_replay.workflows.referee import Answer
+from iree_replay.workflows.blame.audit import audit
+from iree_replay.workflows.blame.parties import Parties, Party
+from iree_replay.workflows.blame.referee import Answer
 from iree_replay.workflows.replayer import Replay
 
 

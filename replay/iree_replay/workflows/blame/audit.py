@@ -22,8 +22,14 @@ from iree_replay.drift.wording import count
 from iree_replay.options import Tolerance
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import progress
-from iree_replay.workflows.alone import Inputs, NotAloneError, can_run_alone, inputs_of, results_of
-from iree_replay.workflows.parties import Parties, Party
+from iree_replay.workflows.blame.alone import (
+    Inputs,
+    NotAloneError,
+    can_run_alone,
+    inputs_of,
+    results_of,
+)
+from iree_replay.workflows.blame.parties import Parties, Party
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.runtime.machine import Loaded
 from iree_replay.values.tensor import Scalar, Tensor, Value
 from iree_replay.workflows import programs, weights
-from iree_replay.workflows.repro import Expected, Repro
-from iree_replay.workflows.suspects import OTHER, Sides, together
+from iree_replay.workflows.extract.repro import Expected, Repro
+from iree_replay.workflows.extract.suspects import OTHER, Sides, together
 
 
 @dataclass(frozen=True)

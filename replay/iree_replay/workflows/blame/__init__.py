@@ -1,0 +1,1 @@
+"""Running kernels alone, and deciding which is guilty and on which side."""

@@ -1,0 +1,1 @@
+"""Writing a repro for IREE's own tools."""

@@ -1,0 +1,1 @@
+"""Many bundles on many devices, here or on a cluster."""
