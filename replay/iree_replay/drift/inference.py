@@ -143,6 +143,7 @@ def _own(case: Case) -> float:
     return max((passed_on(case.own, r, 0.0) for r in case.first.record.results or ()), default=0.0)
 
 
+@np.errstate(invalid="ignore")  # Widening a signalling NaN warns.
 def _permuted(case: Case, first: BundleReader, second: BundleReader) -> bool:
     for a, b in zip(
         case.first.record.results or (), case.second.record.results or (), strict=False

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from iree_replay.bundle import traces
 from iree_replay.bundle.frames import digest_of
@@ -212,15 +212,12 @@ class Assembler:
         level = "io" if pending.kind == "skipped" else self._level_of(name)
         full = level == "full" and pending.operands is not None
         tensors = [value.tensor for value in pending.results if value.tensor is not None]
-        record = Dispatch(program.first_site + pending.position, program.id, pending.position)
+        results = None
         if level != "io":
             results = tuple(value.stored(self._writer, full) for value in pending.results)
-            record = dataclasses.replace(record, results=results)
-        if full:
-            operands, altered = self._operands(pending)
-            record = dataclasses.replace(
-                record, operands=operands, scalars=pending.scalars, altered=altered
-            )
+        operands, altered = self._operands(pending) if full else (None, ())
+        place = program.first_site + pending.position, program.id, pending.position
+        record = Dispatch(*place, "", operands, results, pending.scalars if full else (), altered)
         for operand in site.operands + site.results:
             last = program.last_use[operand.value] == pending.position
             value = program.values.get(operand.value)
@@ -239,9 +236,11 @@ class Assembler:
             if pending.uses and digest_of(pending.uses[at].data) != ref.digest:
                 ref = self._writer.tensor(_typed(pending.uses[at], operand))
                 altered.append(at)
-            shape = tuple(size for size in operand.type.shape if size is not None)
-            if len(shape) == len(operand.type.shape) and shape != ref.shape:
-                ref = dataclasses.replace(ref, shape=shape)  # A reshape of the traced value.
+            shape = operand.type.shape
+            if shape != ref.shape and None not in shape:  # A reshape of the traced value.
+                ref = TensorRef(
+                    ref.element, cast("tuple[int, ...]", shape), ref.digest, ref.statistics
+                )
             refs.append(ref)
         return tuple(refs), tuple(altered)
 
