@@ -212,7 +212,8 @@ def test_a_signal_leaves_a_bundle_that_opens(hanging, scratch, target, number, c
         assert verify(Path("a.ireebundle")).ok == (status != "cut")
 
     signalled("record", hanging, INPUT)
-    signalled("run", Path("a.ireebundle").rename("hung.ireebundle"), "--stored-binary")
+    if number != signal.SIGTERM:  # Which the command takes as Ctrl-C.
+        signalled("run", Path("a.ireebundle").rename("hung.ireebundle"), "--stored-binary")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

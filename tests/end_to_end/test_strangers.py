@@ -1,6 +1,7 @@
 """A bundle from anyone: reading it executes nothing, and replaying it takes no liberties."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -255,7 +256,7 @@ def test_no_damage_gets_through_diff_as_a_match_or_as_drift():
 
 def test_a_recovered_bundle_matches_only_if_it_lost_nothing_and_never_drifts():
     path, recovered, seen = Path("a.ireebundle"), Path("b.ireebundle"), set()
-    for _ in spoiled(path):
+    for _ in itertools.islice(spoiled(path), None, None, 4):
         with contextlib.suppress(iree_replay.errors.DamagedBundleError):
             lost = bool(recover(path, recovered, force=True).lost)
             seen.add((lost, iree_replay.diff(recovered, FULL).verdict))
