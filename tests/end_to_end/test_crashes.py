@@ -216,6 +216,13 @@ def test_a_signal_leaves_a_bundle_that_opens(hanging, scratch, target, number, c
         signalled("run", Path("a.ireebundle").rename("hung.ireebundle"), "--stored-binary")
 
 
+def test_a_hang_in_an_initializer_is_named_and_is_worth_an_old_file(hanging_early):
+    Path("a.ireebundle").write_bytes(OLD)
+    line = hanging_early, "--input=4xf32=1", "--timeout=1", "-o", "a.ireebundle", "--force"
+    failure = cli_json("record", *line, expect=3)["failure"]
+    assert failure["in_flight"] == 0 and failure["in_flight_name"].startswith("_initializer")
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_force_keeps_the_old_file_if_stopped_before_a_call(hanging_early, scratch, number):
     Path("a.ireebundle").write_bytes(OLD)

@@ -12,11 +12,11 @@ from tests.bundle import test_specification as specification
 from tests.support import DEVICES, GOLDEN, cli, cli_json, statuses
 
 SHA256 = {
-    "crashed": "e38899005e8c8b5c",
-    "full": "3445fce210714b34",
-    "iree-3.12": "1ba2773154f54639",
-    "stats": "5a0f653d2c1036ae",
-    "vulkan": "5a9da0366aca5b51",
+    "crashed": "d6de620621dea8ff",
+    "full": "807e811ca3814b85",
+    "iree-3.12": "8fe7a71b5b5cb666",
+    "stats": "616b2219acfbc5aa",
+    "vulkan": "c14322388115af21",
 }
 WEIGHT = np.arange(64).reshape(8, 8) % 5
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Iterator
 
 from iree_replay.bundle.reader import BundleReader, Scope
@@ -105,16 +104,14 @@ def _next_by_outline(bundle: BundleReader, scope: Scope) -> str | None:
         if outline and later and last.site and later[0].block == last.site.block:
             return outline.kernels[later[0].kernel].name
         return None
-    # A kernel is named for the first function that uses it.
-    function = re.escape(scope.begin.function.removesuffix("$async"))
-    own = re.compile("_initializer" if scope.call is None else rf"{function}(.async)?_dispatch")
+    # PyTorch's `main` only waits for `main$async`. An initializer has no name.
+    own = scope.begin.function, f"{scope.begin.function}$async"
     for program in bundle.programs.values():
         started = program.id in scope.begin.programs or program.name == scope.begin.module
         if started and (outline := bundle.outline(program.id)):
-            blocks = [s.block for s in outline.sites if own.match(outline.kernels[s.kernel].name)]
-            if blocks and blocks[0] == blocks[-1]:
-                first = next(site for site in outline.sites if site.block == blocks[0])
-                return outline.kernels[first.kernel].name
+            sites = [site for site in outline.sites if site.function in own]
+            if sites and sites[0].block == sites[-1].block:
+                return outline.kernels[sites[0].kernel].name
     return None
 
 
