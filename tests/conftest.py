@@ -13,10 +13,20 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("vulkan") and not _has_vulkan():
+    if _has(item, "vulkan") and not _has_vulkan():
         reason = "no Vulkan driver here; on Debian, install mesa-vulkan-drivers and libvulkan1"
         # CI installs the driver, so there a skip would hide a broken set-up.
         (pytest.fail if os.environ.get("IREE_REPLAY_TEST_ALL") else pytest.skip)(reason)
+
+
+def pytest_collection_modifyitems(items):
+    # The longest test goes first, for balance. Those that open lavapipe go last: once it is open
+    # in a process, it spins a core until that process ends.
+    items.sort(key=lambda item: -1 if _has(item, "model") else _has(item, "vulkan"))
+
+
+def _has(item, marker):
+    return item.get_closest_marker(marker) is not None
 
 
 @functools.cache

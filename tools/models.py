@@ -26,11 +26,11 @@ class Model:
         return [f"--function={self.function}", f"--parameters=model={self.weights}", *inputs]
 
 
-def minilm(folder: Path) -> Model:
-    """Xenova's ONNX export of sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0), 128 tokens."""
+def minilm(folder: Path, tokens: int = 128) -> Model:
+    """Xenova's ONNX export of sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0)."""
     from huggingface_hub import hf_hub_download
 
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
     onnx = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     return imported(onnx, folder, "torch_jit", [ids, np.ones_like(ids), np.zeros_like(ids)])
 

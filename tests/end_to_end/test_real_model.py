@@ -10,7 +10,7 @@ from tools import models
 @pytest.mark.vulkan
 def test_minilm_recorded_on_vulkan_matches_on_the_cpu(here):
     try:
-        model = models.minilm(here / "minilm")
+        model = models.minilm(here / "minilm", tokens=16)
     except OSError as error:
         (pytest.fail if os.environ.get("IREE_REPLAY_TEST_ALL") else pytest.skip)(
             f"no MiniLM: {error}"

@@ -1,5 +1,7 @@
 """Faults are planted below flow level by a real compiler, and blame must name just those."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -238,7 +240,7 @@ def test_a_healthy_narrow_model_has_no_culprit(element):
     weights = {name: each.astype(dtype) for name, each in layer_weights().items()}
     with iree_replay.Recorder("a.ireebundle") as recorder:
         # IREE's softmax does not link in f16.
-        text = LAYERS.read_text().replace("softmax dimension(1)", "tanh")
+        text = re.sub(r"linalg.softmax.*", "math.tanh %h : tensor<8x32xf32>", LAYERS.read_text())
         model = recorder.load(text.replace("f32", element), parameters={"model": weights})
         model.main(normal(8, 64).astype(dtype))
     for flag in ("--iree-opt-data-tiling", "--iree-llvmcpu-target-cpu=generic"):

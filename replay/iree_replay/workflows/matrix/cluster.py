@@ -22,7 +22,8 @@ from iree_replay.workflows.child import Supervisor
 from iree_replay.workflows.matrix.executors import Local, Outcome, Task
 
 # In seconds: between looks at who is alive, and for a scheduler or a worker to turn up.
-_POLL, _PATIENCE = 1.0, 10.0
+_POLL, _SILENT = "it did not answer"
+_PATIENCE = 1.0, 10.0
 _ATTEMPTS = 3
 
 
@@ -116,7 +117,8 @@ class Cluster:
                 _obstacle, running, __version__, workers=new, on_error="return"
             )
             for worker in new:
-                answer = answers.get(worker, "it did not answer")
+                answer = answers.get(worker, _SILENT)
+                answer = _SILENT if isinstance(answer, OSError) else answer
                 self._obstacles[worker, device] = None if answer is None else str(answer)
         able = [worker for worker in alive if self._obstacles[worker, device] is None]
         if able:
@@ -126,9 +128,10 @@ class Cluster:
             return []
         if not alive:
             raise DeviceError("the Dask cluster has no worker; start one with `dask worker`")
+        worker = min(alive, key=lambda each: self._obstacles[each, device] == _SILENT)
         raise DeviceError(
             f"no Dask worker {'that is left ' * had}can use the device {device}; "
-            f"{alive[0]} says: {self._obstacles[alive[0], device]}"
+            f"{worker} says: {self._obstacles[worker, device]}"
         )
 
     def _workers(self) -> list[str]:
