@@ -22,8 +22,8 @@ from iree_replay.workflows.child import Supervisor
 from iree_replay.workflows.matrix.executors import Local, Outcome, Task
 
 # In seconds: between looks at who is alive, and for a scheduler or a worker to turn up.
-_POLL, _SILENT = "it did not answer"
-_PATIENCE = 1.0, 10.0
+_POLL, _PATIENCE = 1.0, 10.0
+_SILENT = "it did not answer"
 _ATTEMPTS = 3
 
 
