@@ -7,9 +7,9 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -30,7 +30,11 @@ from iree_replay.bundle.statistics import summarize
 from iree_replay.errors import UsageError, WriteError
 from iree_replay.values.tensor import Bytes, Tensor, Value
 
+# A frame's codec, the parts of its payload, and its length.
+_Encoded: TypeAlias = tuple[int, list[Any], int]
+
 _QUEUE_BYTES = 32 << 20
+_BACKLOG_BYTES = 3 << 20
 # Dispatches share a frame until they are this many or this old, or have brought this many bytes.
 _BATCH_DISPATCHES = 256
 _BATCH_SECONDS = 0.05
@@ -98,16 +102,20 @@ class BundleWriter:
     def blob(self, data: Bytes | bytes, float_width: int = 1) -> Digest:
         array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
         digest = frames.digest_of(array)
+        if not array.size or digest in self._known or digest in self._elsewhere:
+            return digest
+        chunks: Iterable[_Encoded] = (
+            self._encode(array[start : start + frames.CHUNK], float_width)
+            for start in range(0, array.size, frames.CHUNK)
+        )
+        if self._queued_bytes > _BACKLOG_BYTES >= array.size:
+            chunks = list(chunks)  # The writer is behind, so this thread helps rather than waits.
         with self._changed:
-            if array.size and digest not in self._known and digest not in self._elsewhere:
+            if digest not in self._known:
                 self._known.add(digest)
                 self._batch_bytes += array.size
-                self._submit(array.size, lambda: self._write_blob(digest, array, float_width))
-                pending = True
-            else:
-                pending = False
-        if pending:
-            self._wait(lambda: self._queued_bytes <= _QUEUE_BYTES)
+                self._submit(array.size, lambda: self._write_blob(digest, array.size, chunks))
+        self._wait(lambda: self._queued_bytes <= _QUEUE_BYTES)
         return digest
 
     def copy(self, digest: Digest, file: FrameFile, heads: Sequence[Head]) -> None:
@@ -294,12 +302,13 @@ class BundleWriter:
                 self._queued_bytes -= size
                 self._changed.notify_all()
 
-    def _write_blob(self, digest: Digest, data: Bytes, float_width: int) -> None:
+    def _write_blob(self, digest: Digest, size: int, chunks: Iterable[_Encoded]) -> None:
         offset = self._index.end
-        for start in range(0, data.size, frames.CHUNK):
-            key = frames.BLOB_KEY.pack(digest, data.size, start)
-            self._write_frame(Kind.BLOB, key, data[start : start + frames.CHUNK], float_width)
-        self._index.add(offset, Kind.BLOB, frames.BLOB_KEY.pack(digest, data.size, 0))
+        for number, chunk in enumerate(chunks):
+            self._append(
+                Kind.BLOB, frames.BLOB_KEY.pack(digest, size, number * frames.CHUNK), *chunk
+            )
+        self._index.add(offset, Kind.BLOB, frames.BLOB_KEY.pack(digest, size, 0))
 
     def _copy_blob(self, file: FrameFile, heads: Sequence[Head]) -> None:
         offset = self._index.end
@@ -326,11 +335,13 @@ class BundleWriter:
         key = TRAILER_KEY.pack(start, rows.size // frames.ROW.itemsize)
         self._write_frame(Kind.TRAILER, key, rows[:0])
 
-    def _write_frame(self, kind: Kind, key: bytes, data: Bytes, float_width: int = 1) -> int:
-        codec_id, parts = codec.Codec.RAW, [data.data]
-        if self._compress and kind != Kind.INDEX:
-            codec_id, parts = codec.encode(data, float_width)
-        return self._append(kind, key, codec_id, parts, data.size)
+    def _write_frame(self, kind: Kind, key: bytes, data: Bytes) -> int:
+        return self._append(kind, key, *self._encode(data, raw=kind == Kind.INDEX))
+
+    def _encode(self, data: Bytes, float_width: int = 1, *, raw: bool = False) -> _Encoded:
+        if raw or not self._compress:
+            return codec.Codec.RAW, [data.data], data.size
+        return *codec.encode(data, float_width), data.size
 
     def _append(self, kind: Kind, key: bytes, codec_id: int, parts: list[Any], length: int) -> int:
         offset = self._index.end

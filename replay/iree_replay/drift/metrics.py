@@ -212,10 +212,14 @@ def _ulps(a: NDArray[Any], b: NDArray[Any], finite: Mask | None) -> int:
     signed, top = np.dtype(f"i{a.itemsize}"), 8 * a.itemsize - 1
     ordered = []
     for bits in (a.view(signed), b.view(signed)):
-        sign = bits >> top
-        ordered.append(((bits & np.iinfo(signed).max) ^ sign) - sign)
-    distance = (np.maximum(*ordered) - np.minimum(*ordered)).view(f"u{a.itemsize}")
-    return int(distance.max(initial=0, where=True if finite is None else finite))
+        sign, value = bits >> top, bits & np.iinfo(signed).max
+        value ^= sign
+        value -= sign
+        ordered.append(value)
+    distance = np.maximum(*ordered)
+    distance -= np.minimum(*ordered, out=ordered[0])
+    distance = distance.view(f"u{a.itemsize}")
+    return int(distance.max() if finite is None else distance.max(initial=0, where=finite))
 
 
 def _integers(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Totals) -> None:
