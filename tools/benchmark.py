@@ -17,7 +17,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +31,13 @@ from tools.plant_fault import make_wrapper
 Row = tuple[str, str, str, str]
 OURS = Path(sys.executable).with_name("iree-replay")
 MIB = 1 << 20
+# A process's peak memory starts at its parent's, so the parent must be a small one.
+_LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(f"\\n{[os.waitstatus_to_exitcode(status), time.perf_counter() - start, usage.ru_maxrss]}")
+"""
 
 
 @dataclass(frozen=True)
@@ -42,17 +48,16 @@ class Cost:
     output: str
 
 
-def once(*command: object, expect: int = 0, stderr: Path | None = None) -> Cost:
-    with tempfile.TemporaryFile() as out, (stderr or Path("stderr.txt")).open("w+b") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
-        out.seek(0)
+def once(*command: object, expect: int = 0, stderr: Path = Path("stderr.txt")) -> Cost:
+    with stderr.open("w+b") as errors:
+        line = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+        printed = subprocess.run(line, stdout=subprocess.PIPE, stderr=errors, text=True).stdout
+        output, _, figures = printed.rstrip().rpartition("\n")
+        code, seconds, kibibytes = json.loads(figures)
         errors.seek(0)
-        if process.returncode != expect:
-            sys.exit(f"{command} exited with {process.returncode}:\n{errors.read(4000).decode()}")
-        return Cost(seconds, usage.ru_maxrss << 10, out.read().decode())
+        if code != expect:
+            sys.exit(f"{command} exited with {code}:\n{errors.read(4000).decode()}")
+        return Cost(seconds, kibibytes << 10, output)
 
 
 def median(*command: object, runs: int = 5, **options) -> Cost:
