@@ -22,7 +22,8 @@ def test_the_command_reference_is_the_parsers():
 
 def test_every_link_leads_to_a_file_and_a_heading():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
