@@ -216,8 +216,9 @@ def _ulps(a: NDArray[Any], b: NDArray[Any], finite: Mask | None) -> int:
         value ^= sign
         value -= sign
         ordered.append(value)
-    distance = np.maximum(*ordered)
-    distance -= np.minimum(*ordered, out=ordered[0])
+    ours, theirs = ordered
+    distance = np.maximum(ours, theirs)
+    distance -= np.minimum(ours, theirs, out=ours)
     distance = distance.view(f"u{a.itemsize}")
     return int(distance.max() if finite is None else distance.max(initial=0, where=finite))
 
