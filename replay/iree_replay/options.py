@@ -84,6 +84,18 @@ class Capture:
         if self.level == "stats" and self.trace_operands and not self.filtered:
             raise UsageError("capture level stats traces no operands; use full to trace each use")
 
+    @staticmethod
+    def parse(
+        level: Level,
+        kernels: str | Iterable[str],
+        dispatches: str | Iterable[str],
+        calls: str | Iterable[str],
+        trace_operands: bool,
+    ) -> Capture:
+        """From the Python API's arguments, where ranges are text."""
+        ids, numbers = (tuple(map(Span.parse, several(each))) for each in (dispatches, calls))
+        return Capture(level, several(kernels), ids, numbers, trace_operands)
+
     @property
     def filtered(self) -> bool:
         return bool(self.kernels or self.dispatches or self.calls)

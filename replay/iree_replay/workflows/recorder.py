@@ -24,7 +24,6 @@ from iree_replay.options import (
     Keeping,
     Level,
     ParameterPolicy,
-    Span,
     by_scope,
     several,
 )
@@ -68,8 +67,7 @@ class Recorder:
         force: bool = False,
     ) -> None:
         """`device` is a URI or an `iree.runtime.HalDevice`. The rest are `record`'s options."""
-        spans = (tuple(map(Span.parse, several(each))) for each in (dispatches, calls))
-        wanted = Capture(capture, several(kernels), next(spans), next(spans), trace_operands)
+        wanted = Capture.parse(capture, kernels, dispatches, calls, trace_operands)
         keeping = Keeping(wanted, Description(title, notes, several(labels)), parameter_policy)
         self._device = (
             devices.open_device(device) if isinstance(device, str) else devices.adopt(device)

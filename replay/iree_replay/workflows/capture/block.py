@@ -25,7 +25,6 @@ from iree_replay.options import (
     Keeping,
     Level,
     ParameterPolicy,
-    Span,
     several,
 )
 from iree_replay.patching import Patches
@@ -68,8 +67,7 @@ def capture(
 
     Only a bad option raises. Whatever goes wrong later is logged, and the code goes on.
     """
-    spans = (tuple(map(Span.parse, several(each))) for each in (dispatches, calls))
-    wanted = Capture(capture, several(kernels), next(spans), next(spans), trace_operands)
+    wanted = Capture.parse(capture, kernels, dispatches, calls, trace_operands)
     description = Description(title, notes, several(labels))
     keeping = Keeping(wanted, description, parameter_policy, unbuffered, force)
     given = () if source is None else source if isinstance(source, list | tuple) else [source]
