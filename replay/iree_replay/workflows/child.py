@@ -5,6 +5,7 @@ The parent's side imports neither NumPy nor IREE. `worker.py` is the child's sid
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import signal
@@ -21,6 +22,7 @@ from iree_replay.errors import ProgramError, UsageError
 from iree_replay.workflows.sealing import set_aside
 
 OnStep: TypeAlias = Callable[[str], None]
+_Child: TypeAlias = "tuple[subprocess.Popen[bytes], Connection[Any, Any]]"
 
 # When its input closes, as it does however the parent ends, this ends the child and tidies up.
 _WATCHDOG = """
@@ -36,10 +38,11 @@ class Lender:
     def find_spec(self, name, path=None, target=None):
         if name in ("iree_replay", "msgpack", "zstandard", "xxhash", "platformdirs", "ml_dtypes"):
             own = name != "iree_replay" and m.PathFinder.find_spec(name)
-            return own or m.PathFinder.find_spec(name, sys.argv[2:])
+            return own or m.PathFinder.find_spec(name, sys.argv[3:])
 sys.meta_path.insert(0, Lender())
 runpy.run_module("iree_replay.workflows.worker", run_name="__main__")
 """
+_early: list[_Child] = []
 
 
 class ChildDiedError(ProgramError):
@@ -86,12 +89,10 @@ class Supervisor:
         self._watchdog.communicate(b"end\n")
 
     def run(self, job: str, *arguments: object, python: str | None = None) -> Any:
-        """Calls `job`, such as `record:job` in this package, and returns or raises as it does."""
+        """Calls `job`, such as `record_job:record` in this package, and returns or raises as it does."""
         self.milestone = None
-        ours, theirs = Pipe()
+        child, ours = (python is None and _take_early()) or _start(job.partition(":")[0], python)
         with ours:
-            with theirs:
-                child = _start(theirs.fileno(), python)
             try:
                 self._watch(str(child.pid))
                 with contextlib.suppress(ConnectionError):
@@ -143,24 +144,41 @@ def _receive(pipe: Connection[Any, Any]) -> Any:
         raise EOFError from None  # The child died in the middle of a message.
 
 
-def _start(descriptor: int, python: str | None) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", "iree_replay.workflows.worker", str(descriptor)]
+def start_early(module: str) -> None:
+    """Starts a child for the first job, which is likely to be in `module`."""
+    _early.append(_start(module, None))
+    atexit.register(lambda: (unused := _take_early()) and unused[0].kill())
+
+
+def _take_early() -> _Child | None:
+    try:
+        return _early.pop()
+    except IndexError:
+        return None
+
+
+def _start(module: str, python: str | None) -> _Child:
+    ours, theirs = Pipe()
+    arguments = [str(theirs.fileno()), module]
+    command = [sys.executable, "-P", "-m", "iree_replay.workflows.worker", *arguments]
     if python is not None:
         roots = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-        command = [python, "-P", "-c", _BOOTSTRAP, str(descriptor), *roots]
+        command = [python, "-P", "-c", _BOOTSTRAP, *arguments, *roots]
     try:
-        # What a driver prints must not end up in the command's results, so it goes to stderr.
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            pass_fds=[descriptor],
-            start_new_session=True,
-            # BLAS's threads take a while to start, and would spin beside the device's own.
-            env={"OPENBLAS_NUM_THREADS": "1"} | os.environ,
-        )
+        with theirs:
+            # What a driver prints must not end up in the command's results, so it goes to stderr.
+            child = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                # BLAS's threads take a while to start, and would spin beside the device's own.
+                env={"OPENBLAS_NUM_THREADS": "1"} | os.environ,
+            )
     except OSError as error:
         raise UsageError(f"cannot run the interpreter {command[0]}: {error.strerror}") from None
+    return child, ours
 
 
 def _signal_name(number: int) -> str:

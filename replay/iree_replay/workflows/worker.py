@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -25,6 +27,12 @@ def main() -> None:
         except ConnectionError:
             os._exit(1)  # The parent is gone.
 
+    # The job may be a while coming. If this import fails, the job's own will say why.
+    gc.disable()
+    with contextlib.suppress(Exception):
+        importlib.import_module(f"iree_replay.workflows.{sys.argv[2]}")
+    gc.freeze()  # Modules make no garbage, and looking for it takes a tenth of their time.
+    gc.enable()
     try:
         job, arguments, tempfile.tempdir = pipe.recv()
     except (EOFError, OSError):
