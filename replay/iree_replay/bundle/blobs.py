@@ -84,10 +84,10 @@ class Blobs:
         offset = self._find(digest)
         if offset is None:
             return []
-        heads, seen = [], 0
-        _, total, _ = frames.BLOB_KEY.unpack(self._file.head(offset).key)
+        heads, seen, head = [], 0, self._file.head(offset)
+        _, total, _ = frames.BLOB_KEY.unpack(head.key)
         while seen < total:
-            head = self._file.head(offset)
+            head = self._file.head(offset) if seen else head
             if (
                 (head.kind, head.key) != (Kind.BLOB, frames.BLOB_KEY.pack(digest, total, seen))
                 or head.length != min(frames.CHUNK, total - seen)
@@ -153,4 +153,4 @@ def _allocate(size: int) -> Bytes:
         spare = np.empty(size + 64, np.uint8)
     except MemoryError:
         raise UsageError(f"a tensor of {size} bytes does not fit in memory here") from None
-    return spare[-spare.ctypes.data % 64 :][:size]
+    return spare[-spare.__array_interface__["data"][0] % 64 :][:size]

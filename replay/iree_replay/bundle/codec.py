@@ -45,6 +45,10 @@ class _Zstd(threading.local):
 
 _zstd = _Zstd()
 
+# Until glibc has seen one large block freed, it returns every tensor's scratch memory to the
+# kernel and faults it in again for the next, which doubles the time of a comparison.
+np.empty(16 << 20, np.uint8)
+
 
 def encode(data: Bytes, float_width: int = 1) -> tuple[Codec, list[Any]]:
     """Returns a codec and buffers which, joined, are its payload: never longer than `data`."""
@@ -113,6 +117,6 @@ def _split(words: NDArray[Any]) -> list[NDArray[Any]]:
 def _join(lanes: list[NDArray[Any]], into: NDArray[Any]) -> NDArray[Any]:
     low, *rest = lanes
     into[:] = rest[0] if len(rest) == 1 else _join(rest, np.empty(low.size, low.dtype))
-    into <<= 8 * low.itemsize
-    into |= low
+    into *= 1 << 8 * low.itemsize
+    into |= low.astype(into.dtype)
     return into

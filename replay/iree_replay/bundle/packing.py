@@ -15,7 +15,7 @@ import numpy as np
 from iree_replay.bundle import records
 from iree_replay.bundle.statistics import SKETCH_BUCKETS
 from iree_replay.errors import DamagedBundleError, UsageError
-from iree_replay.values.elements import ElementType
+from iree_replay.values.elements import ElementType, element_type
 from iree_replay.values.tensor import MAX_NESTING, Opaque, Scalar
 
 T = TypeVar("T")
@@ -103,7 +103,8 @@ def _fields(value: Any) -> Any:
     return {
         name: item
         for name, default in _defaults(type(value))  # type: ignore[arg-type]
-        if (item := getattr(value, name)) is not default and item != default
+        if (item := getattr(value, name)) is not default
+        and (default is dataclasses.MISSING or item != default)
     }
 
 
@@ -136,7 +137,7 @@ def _float(value: Any) -> float:
 def _element(value: Any) -> ElementType:
     if not 0 <= _exactly(int, value) < 1 << 32:
         raise ValueError(f"{value} is no element type")
-    return ElementType(value)
+    return element_type(value)
 
 
 def _sketch(value: Any) -> bytes:
@@ -171,15 +172,31 @@ def _stored(value: Any, depth: int = 0) -> Any:
             raise ValueError(f"lists nest more than {MAX_NESTING} deep")
         return tuple(_stored(item, depth + 1) for item in value)
     if "digest" in _exactly(dict, value):
-        return _decoder(records.TensorRef)(value)
+        return _tensor(value)
     if "value" in value:
         return _scalar(value)
     return Opaque(_exactly(str, value["description"])) if "description" in value else _NEWER_VALUE
 
 
+def _tensor(value: Any) -> Any:
+    """A tensor is named again at each use, and by both runs. They share one object."""
+    packed = msgpack.packb(value)
+    return _shared(packed) if len(packed) < 1024 else _record_decoder(records.TensorRef)(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(packed: bytes) -> Any:
+    return _record_decoder(records.TensorRef)(msgpack.unpackb(packed))
+
+
 @functools.cache
 def _decoder(kind: Any) -> _Decoder:
-    special: dict[Any, _Decoder] = {_Stored: _stored, float: _float, ElementType: _element}
+    special: dict[Any, _Decoder] = {
+        _Stored: _stored,
+        float: _float,
+        ElementType: _element,
+        records.TensorRef: _tensor,
+    }
     if kind in special:
         return special[kind]
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -191,12 +208,23 @@ def _decoder(kind: Any) -> _Decoder:
         return lambda value: None if value is None else present(value)
     if origin is typing.Literal:
         return functools.partial(_choice, arguments)
-    if not dataclasses.is_dataclass(kind):
-        return functools.partial(_exactly, kind)
+    if dataclasses.is_dataclass(kind):
+        return _record_decoder(kind)
+    return functools.partial(_exactly, kind)
+
+
+@functools.cache
+def _record_decoder(kind: Any) -> _Decoder:
     hints = typing.get_type_hints(kind, localns={"Stored": _Stored})
     fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
     if kind is records.Statistics:
-        fields["sketch"] = _sketch
-    return lambda value: typing.cast(type, kind)(
-        **{key: fields[key](item) for key, item in _exactly(dict, value).items() if key in fields}
-    )
+        fields["sketch"], hints["sketch"] = _sketch, None
+
+    def decode(value: Any) -> Any:
+        known = {}
+        for key, item in _exactly(dict, value).items():
+            if key in fields:
+                known[key] = item if type(item) is hints[key] else fields[key](item)
+        return kind(**known)
+
+    return decode

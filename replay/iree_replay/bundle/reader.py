@@ -25,6 +25,7 @@ from iree_replay.values.tensor import Tensor, Value
 
 T = TypeVar("T")
 _MAX_OUTLINE = 128 << 20
+_RECENT_RECORDS = 16
 _METADATA_BASE, _METADATA_PER_BYTE = 4 << 20, 16
 _SCOPE_ROW = np.dtype(
     {
@@ -42,7 +43,7 @@ class _Batch(NamedTuple):
     health: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Scope:
     """One `init`, `execute` or `deinit` of one context, in one pass."""
 
@@ -67,22 +68,13 @@ class Scope:
     def finished(self) -> bool:
         return self._end is not None
 
-    @functools.cached_property
+    @property
     def begin(self) -> records.Begin:
-        return self.read_begin()
+        return self._reader.record(records.Begin, self._begin)
 
-    def read_begin(self) -> records.Begin:
-        """As `begin`, without holding on to the record."""
-        return packing.unpack(records.Begin, self._reader.body(self._begin))
-
-    @functools.cached_property
+    @property
     def end(self) -> records.End | None:
-        return self.read_end()
-
-    def read_end(self) -> records.End | None:
-        if self._end is None:
-            return None
-        return packing.unpack(records.End, self._reader.body(self._end))
+        return None if self._end is None else self._reader.record(records.End, self._end)
 
     def __str__(self) -> str:
         what = f"call {self.key.number}" if self.call is not None else self.key.stage
@@ -126,6 +118,7 @@ class BundleReader:
         self.expectations: dict[tuple[int, int], records.Expectation] = {}
         self.notes: list[records.Note] = []
         self.ending: records.Ending | None = None
+        self._recent: dict[int, Any] = {}
         self._outlines: dict[int, records.Outline | None] = {}
         header = self._read_metadata()
         if header is None and not (salvage and self._rows.size):
@@ -151,6 +144,15 @@ class BundleReader:
         if (head.kind, head.key) != (kind, key):
             raise DamagedBundleError(f"the index disagrees with the frame at byte {offset}")
         return self.file.payload(head).data
+
+    def record(self, kind: type[T], row: int) -> T:
+        """Only the latest few stay decoded, so that memory does not grow with the calls."""
+        found: T | None = self._recent.get(row)
+        if found is None:
+            if len(self._recent) >= _RECENT_RECORDS:
+                self._recent.clear()
+            found = self._recent[row] = packing.unpack(kind, self.body(row))
+        return found
 
     def check_unread(self) -> None:
         """Checks the checksums of all that has not been read, and adds a failure to `damage`."""

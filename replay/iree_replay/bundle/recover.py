@@ -49,7 +49,7 @@ def recover(source: Path, destination: Path, *, force: bool = False) -> Recovery
             copy.metadata(reader.header, *reader.notes, *salvage.metadata)
             for scope, finished in salvage.scopes:
                 end = salvage.end(scope) if finished else None
-                copy.scope(scope.key, scope.read_begin(), salvage.dispatches(scope), end)
+                copy.scope(scope.key, scope.begin, salvage.dispatches(scope), end)
             lost = salvage.losses()
             copy.metadata(*(r.Note(f"lost: {what}", incomplete=True) for what in lost))
     with BundleReader(destination) as reader:

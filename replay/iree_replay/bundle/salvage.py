@@ -48,7 +48,7 @@ class Salvage:
         return self._length(digest) is not None
 
     def end(self, scope: Scope) -> r.End | None:
-        end = scope.read_end()
+        end = scope.end
         if end is None or self._intact(end):
             return end
         self._lost.append(f"the bytes of a result of {_name(scope.key)}")
@@ -142,7 +142,7 @@ class Salvage:
 
     def _begins(self, scope: Scope) -> bool:
         try:
-            begin = scope.read_begin()
+            begin = scope.begin
             links.check_owners(self._reader, scope.key, begin)
         except DamagedBundleError:
             return False
@@ -156,7 +156,7 @@ class Salvage:
 
     def _ends(self, scope: Scope) -> bool:
         try:
-            return scope.read_end() is not None
+            return scope.end is not None
         except DamagedBundleError:
             return False
 

@@ -28,13 +28,14 @@ def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
     """The range and the non-finite elements; if `detailed`, also moments and a sketch."""
     values = components(tensor.array)
     parts = 2 if tensor.element.is_complex else 1
-    low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
+    low, high, squares = math.inf, -math.inf, 0.0
     nans = infinities = 0
     first_nan = first_infinity = None
-    sketch = np.zeros(SKETCH_BUCKETS)
+    # The sketch, and under it the plain sums of its buckets.
+    sums = np.zeros((2, SKETCH_BUCKETS))
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
-        if block.dtype.kind not in "iu" and block.dtype not in (np.float32, np.float64):
+        if block.dtype.kind not in "iu" and block.itemsize < 4:
             block = block.astype(np.float32)
         least, most = float(block.min()), float(block.max())
         if not (math.isfinite(least) and math.isfinite(most)):
@@ -54,34 +55,34 @@ def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
             # Squares stay within f32's range only for ordinary magnitudes.
             if block.dtype != np.float32 or not 1e-12 < max(-least, most) < 1e12:
                 block = block.astype(np.float64)
-            total += float(block.sum())
             squares += float(np.dot(block, block))
-            sketch += _sketch(block, start // _BLOCK)
+            sums += _project(block, start // _BLOCK)
     if low > high:
         low = high = 0.0
     if not detailed:
         return Statistics(low, high, nans, infinities, first_nan, first_infinity)
     count = max(1, values.size - nans - infinities)
-    moments = total / count, math.sqrt(squares / count), sketch.astype("<f8").tobytes()
+    mean, sketch = sum(sums[1].tolist()) / count, sums[0].astype("<f8").tobytes()
+    moments = mean, math.sqrt(squares / count), sketch
     return Statistics(low, high, nans, infinities, first_nan, first_infinity, *moments)
 
 
-def _sketch(block: NDArray[Any], number: int) -> NDArray[Any]:
+def _project(block: NDArray[Any], number: int) -> NDArray[Any]:
     """A random linear projection: two sketches lie about as far apart as their tensors do."""
     rows, rest = divmod(block.size, SKETCH_BUCKETS)
     weights = _weights(number)
-    sketch: NDArray[Any] = weights[:rows] @ block[: block.size - rest].reshape(rows, SKETCH_BUCKETS)
+    sums: NDArray[Any] = weights[:, :rows] @ block[: block.size - rest].reshape(-1, SKETCH_BUCKETS)
     if rest:
-        sketch[:rest] += weights[rows] * block[-rest:]
-    return sketch
+        sums[:, :rest] += weights[:, rows : rows + 1] * block[-rest:]
+    return sums
 
 
 @functools.lru_cache(maxsize=64)
 def _weights(number: int) -> NDArray[np.float32]:
-    """For each row, a weight of either sign between 0.5 and 1.5, from splitmix64's mixer."""
+    """For each row, a weight of either sign between 0.5 and 1.5 from splitmix64's mixer, and 1."""
     mixed = np.arange(number * _SKETCH_ROWS + 1, (number + 1) * _SKETCH_ROWS + 1, dtype=np.uint64)
     mixed *= 0x9E3779B97F4A7C15
     mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
     size = 0.5 + (mixed >> 44) / (1 << 20)
-    return np.where((mixed >> 43) & 1, -size, size).astype(np.float32)
+    return np.array([np.where((mixed >> 43) & 1, -size, size), np.ones_like(size)], np.float32)

@@ -82,7 +82,7 @@ def trim(
                     )
                 counts[scope.key.run] = count + scope.dispatch_count
                 dispatches = _dispatches(reader, scope, level)
-                copy.scope(scope.key, scope.read_begin(), dispatches, scope.read_end())
+                copy.scope(scope.key, scope.begin, dispatches, scope.end)
 
 
 def _amended(old: Description, new: Description) -> Description:
@@ -125,7 +125,7 @@ def _all_went_well(scopes: list[Scope], per_pass: int) -> bool:
     """Whether every pass ran all the kept scopes to a good end."""
     if len(scopes) != per_pass * len({scope.key.run for scope in scopes}):
         return False
-    return all((end := scope.read_end()) is not None and end.error is None for scope in scopes)
+    return all((end := scope.end) is not None and end.error is None for scope in scopes)
 
 
 def _still_used(
@@ -152,7 +152,7 @@ def _still_used(
 def _owners(scopes: list[Scope]) -> set[tuple[str, int | None]]:
     owners: set[tuple[str, int | None]] = set()
     for scope in scopes:
-        begin = scope.read_begin()
+        begin = scope.begin
         owners.add(("context", scope.key.context))
         owners.update(("program", program) for program in begin.programs)
         owners.update(("weights", parameters) for parameters in begin.parameters)

@@ -166,7 +166,7 @@ class _Check:
     def _read_scope(self, reader: BundleReader, scope: Scope) -> None:
         where = f"{scope} ({scope.key.run})"
         with self.reporting():
-            begin = scope.read_begin()
+            begin = scope.begin
             self._kept(reader, begin, f"an argument of {where}")
             links.check_owners(reader, scope.key, begin)
         first = scope.first_id
@@ -180,7 +180,7 @@ class _Check:
                     self.report(f"a frame of {where} misstates its NaN, Inf or zero results")
             first += batch.size
         with self.reporting():
-            if end := scope.read_end():
+            if end := scope.end:
                 self._kept(reader, end, f"a result of {where}")
 
     def _embedded(self, record: r.Metadata, what: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from iree_replay.values.tensor import Tensor
 
 Mask = NDArray[np.bool_]
 
-_CHUNK = 1 << 15
+_CHUNK = 1 << 16
 # Values from 2**13 up, with no others in the six binades below them, are an attention mask's.
 _HUGE_BINADE, _GAP_BINADES = 13, 6
 # The root mean square of a sketch's weights.
@@ -37,10 +38,7 @@ def measure_stored(
     if problem := _misfit(a, b):
         return incomparable(a.type, problem)
     if a.digest == b.digest:
-        nans, infinities = a.statistics.nans, a.statistics.infinities
-        return Difference(
-            a.type, tolerance=_shown(rule), nans=(nans, nans), infinities=(infinities, infinities)
-        )
+        return _identical(a.type, _shown(rule), a.statistics.nans, a.statistics.infinities)
     if a.kept and b.kept:
         return measure(first[0].tensor(a), second[0].tensor(b), rule, undefined)
     return _estimate(a, _detailed(*first), _detailed(*second), rule)
@@ -153,6 +151,12 @@ class _Totals:
             self.largest, self.at = largest, at
 
 
+@functools.lru_cache(maxsize=4096)
+def _identical(type_: str, tolerance: float | None, nans: int, infinities: int) -> Difference:
+    """Shared, since a long run that matches has little else in its report."""
+    return Difference(type_, tolerance=tolerance, nans=(nans,) * 2, infinities=(infinities,) * 2)
+
+
 def _working(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
     dtype = np.float64 if values.dtype == np.float64 else np.float32
     for start in range(0, values.size, _CHUNK):
@@ -180,8 +184,8 @@ def _floats(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Tota
             a, b = (np.where(finite, values, 0).astype(np.float64) for values in (a, b))
             squares = _squares(a, unit), _squares(b, unit)
         totals.first, totals.second = totals.first + squares[0], totals.second + squares[1]
-        error = np.abs(a - b)
-        at = int(error.argmax())
+        error = a - b
+        at = int(np.abs(error, out=error).argmax())
         largest = float(error[at])
         if not largest:
             continue
@@ -194,7 +198,8 @@ def _floats(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Tota
             totals.mismatched += int(np.count_nonzero(error > rule.atol + rule.rtol * size))
         floor = max(scale, rule.atol / rule.rtol if rule.scaled else 0.0)
         # Where the first tensor is all zeros, the second gives the only magnitude there is.
-        np.maximum(size, floor if scale else np.maximum(np.abs(b), floor or 5e-324), out=size)
+        least = np.full_like(size, floor) if scale else np.maximum(np.abs(b), floor or 5e-324)
+        np.maximum(size, least, out=size)  # Against an array, NumPy is three times as fast.
         ratio = np.divide(error, size, out=size)
         worst = float(np.fmax.reduce(ratio))
         totals.scaled = max(totals.scaled, worst)
@@ -208,19 +213,19 @@ def _squares(values: NDArray[Any], unit: float) -> float:
 
 
 def _ulps(a: NDArray[Any], b: NDArray[Any], finite: Mask | None) -> int:
-    """Sign and magnitude become two's complement, in which neighbouring floats differ by one."""
-    signed, top = np.dtype(f"i{a.itemsize}"), 8 * a.itemsize - 1
-    ordered = []
-    for bits in (a.view(signed), b.view(signed)):
-        sign, value = bits >> top, bits & np.iinfo(signed).max
-        value ^= sign
-        value -= sign
-        ordered.append(value)
-    ours, theirs = ordered
-    distance = np.maximum(ours, theirs)
-    distance -= np.minimum(ours, theirs, out=ours)
-    distance = distance.view(f"u{a.itemsize}")
-    return int(distance.max() if finite is None else distance.max(initial=0, where=finite))
+    """Floats of one sign are as far apart as their bits. Across zero, their magnitudes add up."""
+    ours, theirs = (each.view(f"i{a.itemsize}") for each in (a, b))
+    if finite is not None:
+        ours, theirs = ours * finite, theirs * finite
+    top, across = 8 * a.itemsize - 1, 0
+    opposed = ours ^ theirs
+    if opposed.min() < 0:
+        ours, theirs = ours & (1 << top) - 1, theirs & (1 << top) - 1
+        opposed >>= top
+        opposed &= ours + theirs
+        across = int(opposed.view(f"u{a.itemsize}").max())
+    apart = np.subtract(ours, theirs, out=opposed)
+    return max(across, int(apart.max()), -int(apart.min()))
 
 
 def _integers(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Totals) -> None:

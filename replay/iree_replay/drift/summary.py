@@ -147,7 +147,7 @@ class _Lister:
         return ProgramEntry(program.name, program.file_name, program.source is not None, *counts)
 
     def scope(self, scope: Scope, dispatches: int) -> ScopeEntry:
-        begin, end = scope.read_begin(), scope.read_end()
+        begin, end = scope.begin, scope.end
         return ScopeEntry(
             scope.key.stage,
             scope.key.context,

@@ -90,13 +90,12 @@ def own_allowance(execution: Ran) -> float:
     """
     record = execution.record
     tensors = record.operands or record.results or ()
-    length = _summed_length(record)
-    if execution.kernel is not None:
-        return _allowance(execution.kernel, [], length)
+    if (kernel := execution.kernel) is not None:
+        return _allowance(kernel, [], _summed_length(record) if kernel.dynamic_reduction else 1)
     # A stock trace gives a name and tensors, and the rest must be guessed from those.
     results = [ref.element for ref in record.results or ()]
     narrowest = max(results, key=lambda element: element.epsilon, default=None)
-    summed = length if _SUMMING_NAME.search(record.name) else 0
+    summed = _summed_length(record) if _SUMMING_NAME.search(record.name) else 0
     guess = Kernel("", "", accumulator=narrowest, reduction=summed)
     return _allowance(guess, [ref.element for ref in tensors], 1)
 

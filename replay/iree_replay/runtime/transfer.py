@@ -11,7 +11,7 @@ import numpy as np
 from iree_replay.errors import ProgramError, UsageError
 from iree_replay.runtime.devices import Device, open_device
 from iree_replay.runtime.native import FAILURES, binding, brief, instance, rt
-from iree_replay.values.elements import ElementType
+from iree_replay.values.elements import ElementType, element_type
 from iree_replay.values.tensor import MAX_NESTING, Bytes, Opaque, Scalar, Tensor, Value
 
 # What the VM holds: a Scalar, None, or one of the bindings' objects.
@@ -48,7 +48,7 @@ def type_of(native: Native) -> Type | None:
     """A buffer view's element type and shape."""
     if not isinstance(native, rt.HalBufferView):
         return None
-    return ElementType(int(native.element_type)), tuple(native.shape)
+    return element_type(int(native.element_type)), tuple(native.shape)
 
 
 def is_list(native: Native) -> bool:
@@ -119,7 +119,7 @@ def traced_tensor(view: Any) -> Tensor:
 
 def _tensor(view: Any, data: Bytes) -> Tensor:
     try:
-        return Tensor(ElementType(int(view.element_type)), tuple(view.shape), data)
+        return Tensor(element_type(int(view.element_type)), tuple(view.shape), data)
     except UsageError:  # A packed or tiled layout that its shape does not account for.
         return Tensor.from_bytes(data)
 

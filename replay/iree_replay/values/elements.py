@@ -47,58 +47,64 @@ class ElementType:
 
     code: int
 
-    @property
+    @functools.cached_property
     def kind(self) -> int:
         return self.code >> 24
 
-    @property
+    @functools.cached_property
     def bits(self) -> int:
         return self.code & 0xFF
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The spelling of `iree-run-module`, such as `f32`, `ui8` or `cf64`."""
         if self.code in _NAMED:
             return _NAMED[self.code][0]
         return f"{_INTEGER_PREFIXES.get(self.kind, '*')}{self.bits}"
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         """Whether values are real or complex floating point."""
         return self.code in _NAMED and self.kind != _BOOL
 
-    @property
+    @functools.cached_property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         """Whether values are integers or booleans."""
         return self.kind in (_SIGNLESS, _SIGNED, _UNSIGNED, _BOOL)
 
-    @property
+    @functools.cached_property
     def is_packed(self) -> bool:
         """Whether several elements share a byte, the first in its lowest bits."""
         return self.bits in (1, 2, 4)
 
-    @property
+    @functools.cached_property
     def hal_code(self) -> int:
         """The code to give IREE's runtime."""
         return self.bits if self.kind >= _FIRST_PRIVATE_KIND else self.code
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type of unpacked elements. Signless integers read as signed."""
-        return _dtype(self.code)
+        if self.code in _NAMED:
+            dtype: np.dtype[Any] = np.dtype(_NAMED[self.code][1])
+            return dtype
+        if self.bits not in (2, 4, 8, 16, 32, 64):
+            return np.dtype(np.uint8)
+        sign = "i" if self.kind in (_SIGNLESS, _SIGNED) else "u"
+        return np.dtype(f"{sign}{max(1, self.bits // 8)}")
 
-    @property
+    @functools.cached_property
     def epsilon(self) -> float:
         """The gap between 1 and the next value; 0 for types that are not floats."""
-        return _limits(self.code)[0] if self.is_float else 0.0
+        return float(ml_dtypes.finfo(self.dtype).eps) if self.is_float else 0.0
 
-    @property
+    @functools.cached_property
     def smallest_normal(self) -> float:
-        return _limits(self.code)[1] if self.is_float else 0.0
+        return float(ml_dtypes.finfo(self.dtype).smallest_normal) if self.is_float else 0.0
 
     def byte_length(self, count: int) -> int:
         """The size of `count` elements in memory."""
@@ -122,7 +128,7 @@ class ElementType:
             raise UsageError(
                 f"unknown element type {name!r}; use one like f32, f16, bf16, i32, ui8, i1 or cf64"
             )
-        return ElementType(code)
+        return element_type(code)
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> ElementType:
@@ -132,10 +138,10 @@ class ElementType:
             return ElementType.parse(_SMALL_INTEGERS[dtype])
         if dtype.kind in "iu":
             kind = _SIGNLESS if dtype.kind == "i" else _UNSIGNED
-            return ElementType(kind << 24 | dtype.itemsize * 8)
+            return element_type(kind << 24 | dtype.itemsize * 8)
         for code, (_, scalar_type) in _NAMED.items():
             if dtype == scalar_type:
-                return ElementType(code)
+                return element_type(code)
         raise UsageError(f"IREE has no element type for NumPy's {dtype}; convert it with astype")
 
 
@@ -151,21 +157,9 @@ def _codes_by_name() -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _dtype(code: int) -> np.dtype[Any]:
-    if code in _NAMED:
-        dtype: np.dtype[Any] = np.dtype(_NAMED[code][1])
-        return dtype
-    bits = code & 0xFF
-    if bits not in (2, 4, 8, 16, 32, 64):
-        return np.dtype(np.uint8)
-    sign = "i" if code >> 24 in (_SIGNLESS, _SIGNED) else "u"
-    return np.dtype(f"{sign}{max(1, bits // 8)}")
-
-
-@functools.cache
-def _limits(code: int) -> tuple[float, float]:
-    info = ml_dtypes.finfo(_dtype(code))
-    return float(info.eps), float(info.smallest_normal)
+def element_type(code: int) -> ElementType:
+    """One object for each type, so that its properties are worked out once."""
+    return ElementType(code)
 
 
 BYTES = ElementType(_OPAQUE << 24 | 8)

@@ -20,7 +20,7 @@ MAX_RANK = 64
 MAX_NESTING = 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     """Dense row-major bytes, exactly as a device holds them.
 

@@ -158,7 +158,8 @@ def _audit_unpaired(parties: Parties, cases: list[Case]) -> None:
     """Checks the dispatches that have no twin."""
     sides = parties.recorded, parties.replayed
     drifted = not parties.comparison.outputs_agree()
-    # Those that fail, each with whether an unexplained difference leads back to it.
+    # Those that fail, each with whether an unexplained difference leads back to it. Their
+    # tensors are not held: there may be many.
     failed: list[list[tuple[Execution, bool]]] = []
     for side, party in enumerate(sides):
         makers = parties.dispatches.unpaired_makers[side]
