@@ -116,6 +116,21 @@ def test_a_source_that_computes_something_else_is_noticed(path, caplog):
 
 
 @pytest.mark.parametrize("live", [False, True])
+def test_a_failure_of_the_traced_build_alone_is_a_warning(path, caplog, live):
+    with iree_replay.capture(path, source=LIBRARY.replace("4xf32", "5xf32"), live=live):
+        assert load(LIBRARY).twice(ONES).to_host()[0] == 2
+    assert "only the traced build failed" in caplog.text
+
+
+def test_a_source_is_read_once_as_the_block_begins(path, tmp_path):
+    (source := tmp_path / "model.mlir").write_text(LIBRARY)
+    with iree_replay.capture(path, source=source):
+        source.unlink()
+        load(LIBRARY).twice(ONES)
+    assert jobs.show(path).dispatch_count == 1
+
+
+@pytest.mark.parametrize("live", [False, True])
 def test_an_argument_changed_in_place_is_changed_once(path, live):
     with iree_replay.capture(path, source=IN_PLACE, live=live):
         model = load(IN_PLACE)
@@ -147,7 +162,7 @@ def test_scalars_lists_and_raw_buffers_replay(path):
 
 def layers(index):
     config = rt.Config("local-task")
-    provider = index.create_provider(scope="model")
+    provider = index.create_provider("model")
     context = rt.SystemContext(config=config)
     context.add_vm_module(rt.create_io_parameters_module(config.vm_instance, provider))
     context.add_vm_module(rt.VmModule.copy_buffer(config.vm_instance, vmfb(LAYERS)))
@@ -241,6 +256,21 @@ def test_a_module_written_in_python_runs_once_and_is_reported(path, caplog):
         rt.load_vm_modules(library.create(), caller, config=config)[1].main(3 * ONES)
     assert seen == [1] and calls(path)[0][1] == [[9] * 4]
     assert "cannot be replayed: its module 'library' is written in Python" in caplog.text
+
+
+def test_a_call_still_running_when_the_block_ends_is_reported(path, caplog):
+    entered, leave = threading.Event(), threading.Event()
+    library = rt.PyModuleInterface("library", lambda _: None)
+    library.export("twice", "0r_r", lambda _, x: entered.set() or (leave.wait() and x))
+    with iree_replay.capture(path):
+        config = rt.Config("local-sync")
+        caller = rt.VmModule.copy_buffer(config.vm_instance, vmfb(CALLER))
+        model = rt.load_vm_modules(library.create(), caller, config=config)[1]
+        (thread := threading.Thread(target=model.main, args=[ONES])).start()
+        entered.wait()
+    leave.set()
+    thread.join()
+    assert "had not run to its end" in caplog.text
 
 
 def test_several_devices_are_reported(path, caplog):

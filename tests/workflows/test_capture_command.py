@@ -63,8 +63,8 @@ def faulty(tmp_path_factory):
     return plant
 
 
-def build(compiler=None):
-    flags = targets.choose("local-sync", ()).flags
+def build(compiler=None, *own):
+    flags = targets.choose("local-sync", own).flags
     Path("model.vmfb").write_bytes(Compiler(compiler).compile(SOURCE.encode(), "model.mlir", flags))
 
 
@@ -165,10 +165,37 @@ def test_a_missing_source_is_refused_before_the_application_runs():
 )
 def test_a_second_process_that_uses_iree_is_reported_and_harms_nothing(code):
     done = cli(*line(f"{code}\nmodel.good(x)"), expect=4)
-    assert "1 more used IREE" in done.stderr
+    assert "1 more used IREE" in done.stderr and "recover" not in done.stderr
     contents = jobs.show(BUNDLE)
     assert (contents.call_count, contents.damage) == (2, [])
     assert cli_json("run", BUNDLE, "--device", "local-sync", expect=4)["verdict"] == "incomplete"
+
+
+def test_a_call_lost_to_its_wait_fence_makes_the_command_incomplete():
+    build(None, "--iree-execution-model=async-external")
+    command = line("")
+    Path("app.py").write_text("""
+import contextlib, iree.runtime as rt
+config = rt.Config("local-sync")
+module = rt.VmModule.mmap(config.vm_instance, "model.vmfb")
+context = rt.VmContext(config.vm_instance, [*config.default_vm_modules, module])
+wait, done = (rt.HalFence.create_at(config.device.create_semaphore(0), 1) for _ in range(2))
+wait.fail("no input")
+inputs = rt.VmVariantList(3)
+for each in (rt.asdevicearray(config.device, [1] * 4, "float32")._buffer_view, wait, done):
+    inputs.push_ref(each)
+with contextlib.suppress(RuntimeError):
+    context.invoke(module.lookup_function("good"), inputs, rt.VmVariantList(1))
+    done.wait()
+""")
+    assert "wait fence failed" in cli(*command, expect=4).stderr
+
+
+@pytest.mark.parametrize("live", [(), ("--live",)])
+def test_a_failure_of_the_traced_build_alone_is_the_commands_status(live):
+    Path("model.mlir").write_text(SOURCE.replace("4xf32", "5xf32"))
+    done = cli(*line("", *TRACED, *live), expect=3)
+    assert done.stdout == "[2. 2. 2. 2.]\n" and "only the traced build failed" in done.stderr
 
 
 @pytest.mark.parametrize("live", [(), ("--live",)])

@@ -7,6 +7,7 @@ import click
 
 from iree_replay.cli import shared
 from iree_replay.cli.reporting import Reporting, json_option, progress
+from iree_replay.errors import exit_code
 from iree_replay.options import Build, Keeping, Running
 from iree_replay.report import listing
 from iree_replay.report.text import printable
@@ -50,8 +51,7 @@ def command(
     if captured.contents:
         listing.write_brief(captured.contents, sys.stderr)
         reporting.write(captured.contents)
-    if captured.error and captured.status:
-        click.echo(f"error: {printable(str(captured.error))}", err=True)
-    elif captured.error:
-        raise captured.error
-    return captured.status
+    if captured.error is None:
+        return captured.status
+    click.echo("error: " + "\n".join(map(printable, str(captured.error).split("\n"))), err=True)
+    return captured.status or exit_code(captured.error)

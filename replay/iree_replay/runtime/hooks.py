@@ -155,7 +155,7 @@ class Hooks:
     ) -> None:
         self._facts.put(module, list(devices or [device]))
 
-    def _provider(self, provider: Any, index: Any, *_: Any, scope: str = "", **__: Any) -> None:
+    def _provider(self, provider: Any, index: Any, scope: str = "", *_: Any, **__: Any) -> None:
         self._facts.put(provider, (scope, index))
 
     def _parameter_module(self, module: Any, instance: Any, *providers: Any) -> None:

@@ -32,9 +32,9 @@ from iree_replay.report.text import printable
 from iree_replay.runtime import relay
 from iree_replay.workflows import passes
 from iree_replay.workflows.capture.capturer import CAPTURING, Capturer
-from iree_replay.workflows.capture.origins import check_sources
-from iree_replay.workflows.capture.plan import NEVER_RAN, Plan, checked
-from iree_replay.workflows.capture.tracing import add_traced_pass
+from iree_replay.workflows.capture.origins import checked
+from iree_replay.workflows.capture.plan import NEVER_RAN, Plan
+from iree_replay.workflows.capture.tracing import add_traced_pass, traced_failure
 
 _log = logging.getLogger("iree_replay")
 
@@ -71,10 +71,8 @@ def capture(
     description = Description(title, notes, several(labels))
     keeping = Keeping(wanted, description, parameter_policy, unbuffered, force)
     given = () if source is None else source if isinstance(source, list | tuple) else [source]
-    sources = tuple(Path(each).absolute() if _is_file(each) else each for each in given)
     named = None if compiler is None else os.fspath(compiler)
-    build = checked(Build(several(compile_flags), compiler=named), sources)
-    check_sources(sources)
+    build, sources = checked(Build(several(compile_flags), compiler=named), given)
     check_destination(Path(path), force)
     if not CAPTURING.acquire(blocking=False):
         raise UsageError("this process is already being captured; end that capture first")
@@ -126,9 +124,9 @@ class _Block:
             return self._say(f"nothing was recorded to {path}: {why}")
         relay.settle()
         capturer.paused = True
-        if self._owed:
-            capturer.gap(NEVER_RAN)
         journal = capturer.journal
+        if self._owed or journal.in_flight:
+            capturer.gap(NEVER_RAN)
         devices = dict(journal.devices)
         with passes.snapshot(journal) as source:
             try:
@@ -138,8 +136,8 @@ class _Block:
                 journal.note(f"the dispatches are not traced: {error}")
         capturer.recording.finish()
         with BundleReader(path) as bundle:
-            contents = contents_of(bundle, checked=True)
-        for limit in contents.limits:
+            contents, failure = contents_of(bundle, checked=True), traced_failure(bundle)
+        for limit in filter(None, (*contents.limits, failure)):
             self._say(f"{path.name}: {limit}")
         if contents.tracing_changed_result:
             self._say(f"{path.name}: the traced build gave other results than the code's own")
@@ -155,7 +153,3 @@ class _Block:
 
     def _say(self, text: str) -> None:
         _log.warning("iree-replay: %s", printable(text))
-
-
-def _is_file(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and os.path.lexists(source)

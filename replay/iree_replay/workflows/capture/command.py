@@ -18,8 +18,9 @@ from iree_replay.drift.summary import contents_of
 from iree_replay.errors import DamagedBundleError, Error, ProgramError, UsageError
 from iree_replay.options import Keeping, Running
 from iree_replay.workflows.capture.launch import Outcome, launch
-from iree_replay.workflows.capture.origins import check_sources
-from iree_replay.workflows.capture.plan import NEVER_RAN, Plan, checked
+from iree_replay.workflows.capture.origins import checked
+from iree_replay.workflows.capture.plan import NEVER_RAN, Plan
+from iree_replay.workflows.capture.tracing import traced_failure
 from iree_replay.workflows.child import ChildDiedError, OnStep, Supervisor
 from iree_replay.workflows.sealing import seal_after, set_aside
 
@@ -52,12 +53,9 @@ def capture(
     progress: Callable[[], AbstractContextManager[OnStep]],
 ) -> Captured:
     """`progress` is entered only once the terminal is no longer the application's."""
-    check_sources(tuple(application.sources))
-    sources = tuple(Path(each).absolute() for each in application.sources)
-    build, old = checked(running.build, sources), _identity(path)
+    build, sources = checked(running.build, [Path(each) for each in application.sources])
     check_destination(path, keeping.force)
-    if not os.access(path.parent, os.W_OK):
-        raise UsageError(f"cannot write {path}: its folder is read-only; write elsewhere")
+    old = _identity(path)
     with Supervisor(replacing=path) as owner:
         plan = Plan(path.absolute(), keeping, sources, build, application.live, owner.scratch)
         outcome = launch(plan, application.command, running.timeout, application.stdout)
@@ -101,8 +99,11 @@ def _complete(plan: Plan, outcome: Outcome, timeout: float | None, on_step: OnSt
             note = Note(f"the dispatches are not traced: {str(failure).splitlines()[0]}")
             _seal(plan.path, index, [*gaps, note], ending)
             raise failure.__cause__ or failure from None
-    if gaps:
-        raise DamagedBundleError(f"{plan.path.name} is incomplete: {gaps[0].text}")
+    with BundleReader(plan.path) as bundle:
+        if message := traced_failure(bundle):
+            raise ProgramError(message)
+        if gap := next((note.text for note in bundle.notes if note.incomplete), None):
+            raise DamagedBundleError(f"{plan.path.name} is incomplete: {gap}")
 
 
 class _Untraced(Exception):
@@ -116,7 +117,7 @@ def _trace(
     arguments = plan, interpreter, ending, in_flight
     try:
         with Supervisor(timeout, on_step) as supervisor:
-            problem = supervisor.run(
+            mistake = supervisor.run(
                 "capture.inside:trace", *arguments, python=interpreter.executable
             )
     except ChildDiedError as died:
@@ -131,8 +132,8 @@ def _trace(
         raise _Untraced(str(error)) from error
     except KeyboardInterrupt as error:
         raise _Untraced("that pass was interrupted") from error
-    if problem:
-        raise problem
+    if mistake:
+        raise UsageError(mistake)
 
 
 def _seal(path: Path, index: Index, notes: list[Note], ending: Ending) -> None:
@@ -176,7 +177,7 @@ def _ending(bundle: BundleReader, outcome: Outcome, timeout: float | None) -> En
     if in_flight:
         message = f"the application exited with status {status} during a call"
         return Ending("crashed" if status else "interrupted", message)
-    errors = (end.error for scope in scopes if (end := scope.read_end()))
+    errors = (end.error for scope in scopes if (end := scope.end))
     failure = next(filter(None, errors), None)
     return Ending("failed", failure) if failure else Ending("complete")
 

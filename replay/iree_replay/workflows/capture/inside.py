@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from iree_replay.errors import Error, ProgramError, UsageError
 from iree_replay.patching import Patches
 from iree_replay.workflows import progress
 from iree_replay.workflows.capture.plan import Interpreter, Plan
@@ -42,8 +41,8 @@ def attach(name: str, folder: str, tell: Callable[[str, object], None]) -> None:
     Capturer(plan, tell, functools.partial(_claim, plan)).hooks.install(Patches())
 
 
-def trace(plan: Plan, interpreter: Interpreter, ending: Ending, in_flight: bool) -> Error | None:
-    """The job that adds the traced pass. Returns an error that leaves that pass worth keeping."""
+def trace(plan: Plan, interpreter: Interpreter, ending: Ending, in_flight: bool) -> str | None:
+    """The job that adds the traced pass. Returns a mistake that leaves that pass worth keeping."""
     sys.path[:] = interpreter.path
     os.environ.update(interpreter.variables)
     with contextlib.suppress(OSError):
@@ -66,10 +65,9 @@ def trace(plan: Plan, interpreter: Interpreter, ending: Ending, in_flight: bool)
 
         mistake = add_traced_pass(journal, source, plan, device_of, in_flight=in_flight)
         if journal.failure and ending.status == "complete":
-            journal.writer.close(Ending("failed", journal.failure))
-            return ProgramError(f"only the traced build failed: {journal.failure}")
+            ending = Ending("failed", journal.failure)
         journal.writer.close(ending)
-    return UsageError(mistake) if mistake else None
+    return mistake
 
 
 def _claim(plan: Plan) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from iree_replay.bundle.frames import digest_of
 from iree_replay.compiler import binaries, flags
 from iree_replay.compiler.build import Module
 from iree_replay.compiler.hooks import Compilation
-from iree_replay.compiler.tool import installed_package, safe_name
+from iree_replay.compiler.tool import Compiler, installed_package, safe_name
 from iree_replay.errors import CompileError, UsageError
 from iree_replay.options import Build
 from iree_replay.workflows import programs
@@ -70,8 +71,7 @@ class Origins:
     def _next_given(self, binary: bytes) -> Compilation | None:
         digest, sources = digest_of(binary), self._plan.sources
         if digest not in self._given and len(self._given) < len(sources):
-            read = programs.read_program(sources[len(self._given)])
-            self._given[digest] = Compilation(read.file_name, read.data, self._plan.build.flags)
+            self._given[digest] = sources[len(self._given)]
         return self._given.get(digest)
 
     def unused(self, loaded: list[bytes]) -> int:
@@ -80,7 +80,23 @@ class Origins:
         return max(0, len(self._plan.sources) - len(bare))
 
 
-def check_sources(sources: tuple[object, ...]) -> None:
-    for source in map(programs.read_program, sources):
-        if source.compiled:
-            raise UsageError(f"{source.file_name} is compiled; give the MLIR that it was made from")
+def checked(build: Build, sources: Sequence[object]) -> tuple[Build, tuple[Compilation, ...]]:
+    """Refuses now what would otherwise fail only once the application has run.
+
+    Each source is read here and never again: it may be a pipe, or the application may change it.
+    """
+    if build.flags and not sources:
+        raise UsageError(
+            "the compiler flags are those of a .vmfb's source; give --source too. Where the "
+            "application compiles, its own flags are taken"
+        )
+    flags.check_own(build.flags)
+    read = list(map(programs.read_program, sources))
+    if binary := next((each for each in read if each.compiled), None):
+        raise UsageError(f"{binary.file_name} is compiled; give the MLIR that it was made from")
+    # The application may change its folder, or its PATH.
+    compiler = str(Compiler(build.compiler).path) if build.compiler else None
+    return (
+        dataclasses.replace(build, compiler=compiler),
+        tuple(Compilation(each.file_name, each.data, build.flags) for each in read),
+    )

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from iree_replay.compiler import flags
-from iree_replay.compiler.tool import Compiler
-from iree_replay.errors import UsageError
+from iree_replay.compiler.hooks import Compilation
 from iree_replay.options import Build, Keeping
 
 NEVER_RAN = (
-    "a call had been made but had not run when the recording ended, so it and any later calls of "
-    "its context are missing"
+    "a call had been made but had not run to its end when the recording ended, so it and any "
+    "later calls of its context are missing"
 )
 
 
@@ -25,7 +22,7 @@ class Plan:
     path: Path
     keeping: Keeping
     # The sources of the binaries that the application loads but does not compile, in that order.
-    sources: tuple[object, ...]
+    sources: tuple[Compilation, ...]
     build: Build
     live: bool
     # A scratch folder that all the processes share.
@@ -50,15 +47,3 @@ class Interpreter:
     path: tuple[str, ...]
     variables: tuple[tuple[str, str], ...]
     directory: str
-
-
-def checked(build: Build, sources: tuple[object, ...]) -> Build:
-    """Refuses now what would otherwise fail only once the application has run."""
-    if build.flags and not sources:
-        raise UsageError(
-            "the compiler flags are those of a .vmfb's source; give --source too. Where the "
-            "application compiles, its own flags are taken"
-        )
-    flags.check_own(build.flags)
-    compiler = os.fspath(Compiler(build.compiler).path) if build.compiler else None
-    return Build(build.flags, build.drop_flags, compiler=compiler)

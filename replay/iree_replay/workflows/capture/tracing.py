@@ -7,6 +7,7 @@ from collections.abc import Callable
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import TRACED, UNTRACED
 from iree_replay.compiler.build import Module
+from iree_replay.drift.calls import succeeded
 from iree_replay.errors import ProgramError
 from iree_replay.runtime.devices import Device
 from iree_replay.workflows import passes
@@ -66,6 +67,18 @@ def add_traced_pass(
     if all(scope.finished for scope in source.live):
         passes.run_passes(journal, source, done=[UNTRACED, TRACED], poison=poison)
     return mistake
+
+
+def traced_failure(bundle: BundleReader) -> str | None:
+    """Tells of a failure that only the traced build had, which the application never saw."""
+    own = {scope.identity for scope in bundle.live if succeeded(scope)}
+    for scope in (scope for each in bundle.passes.values() for scope in each):
+        if scope.identity in own and scope.end is not None and scope.end.error is not None:
+            return (
+                f"only the traced build failed: {scope.end.error}. If --source was given, check "
+                "that the binary was compiled from it"
+            )
+    return None
 
 
 def _stored(bundle: BundleReader, number: int) -> Module:
