@@ -36,6 +36,26 @@ def test_a_kernel_that_crashes_costs_only_itself_and_a_wrong_one_is_marked():
     assert figures(found["calls"], "status") == ["failed"]
     assert figures(found["kernels"], "status") == ["failed", "differs", "identical"]
     assert [bool(each) for each in figures(found["kernels"], "time")] == [False, True, True]
+    assert figures(found["kernels"], "wrong_side") == [None, "replayed", None]
+
+
+def test_a_right_kernel_is_not_blamed_for_a_wrong_recording():
+    record_layers("a.ireebundle", compiler=make_wrapper("compile", "constant:softmax"))
+    assert "; the recording is wrong" in cli("bench", "a.ireebundle", *BRIEFLY, expect=1).stdout
+
+
+def test_a_call_that_does_not_compile_has_not_failed_on_the_device():
+    line = "bench", record_layers("a.ireebundle", capture="io"), "--compile-flag=--iree-no-such"
+    found = cli_json(*line, expect=2)
+    assert figures(found["calls"], "status") == [None]
+    assert "iree-no-such" in figures(found["calls"], "problem")[0]
+
+
+def test_the_notes_say_what_the_bundle_lacks_and_that_a_time_includes_tracing():
+    flags = ["--iree-flow-trace-dispatch-tensors"]
+    record_layers("a.ireebundle", flags=flags, kernels="softmax")
+    lacks, traced = cli_json("bench", "a.ireebundle", *BRIEFLY)["notes"]
+    assert "filters" in lacks and "tracing" in traced
 
 
 ONLY_ONCE = """

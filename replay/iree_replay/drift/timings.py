@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from iree_replay.drift.findings import Data, worst_exit_code
+from iree_replay.drift.findings import Data, WrongSide, worst_exit_code
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Figure(Data):
     # For a kernel: how its results compare with the recording's, in its worst execution.
     status: Literal["identical", "close", "differs", "failed"] | None = None
     max_abs_error: float | None = None
+    # Where it differs: whom the referee finds wrong, if it can tell. This device is `replayed`.
+    wrong_side: WrongSide | None = None
     # Its part in the time of all the kernels that calls run. None for an initializer's.
     share: float | None = None
 

@@ -9,6 +9,12 @@ from iree_replay.report import phrases
 from iree_replay.report.text import Screen, clipped, duration
 
 _CALLS, _KERNELS, _PROBLEMS = 10, 25, 5
+_WRONG = {
+    None: "",
+    "recorded": "; the recording is wrong",
+    "replayed": "; this is wrong",
+    "both": "; both are wrong",
+}
 _OVERHEAD = (
     "A time is that of one invocation, without copying its inputs or results. It includes the VM, "
     "allocating the results, submitting the work and waiting for it. A kernel alone pays all that "
@@ -75,14 +81,14 @@ def _kernels(screen: Screen, found: Benchmark, usable: dict[int, str]) -> None:
 def _cells(kernel: KernelTimes, figure: Figure) -> list[str]:
     results: str = figure.status or "-"
     if figure.status == "differs":
-        results = f"DIFFERS by {phrases.number(figure.max_abs_error)}"
+        results = f"DIFFERS by {phrases.number(figure.max_abs_error)}{_WRONG[figure.wrong_side]}"
     share = phrases.share(figure.share) if kernel.scope == "execute" else kernel.scope
     return [_time(figure), share, results]
 
 
 def _time(figure: Figure) -> str:
     if figure.time is None:
-        return "-"
+        return "FAILED" if figure.status == "failed" else "-"
     return f"{duration(figure.time.median)} ±{figure.time.spread / 2 / figure.time.median:.0%}"
 
 

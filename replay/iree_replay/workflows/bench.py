@@ -9,7 +9,7 @@ from pathlib import Path
 
 from iree_replay.drift.findings import SCHEMA, worst_exit_code
 from iree_replay.drift.timings import Benchmark, CallTimes, Contender, Figure, KernelTimes
-from iree_replay.errors import Error, exit_code
+from iree_replay.errors import Error, ProgramError, exit_code
 from iree_replay.options import Running, Tolerance
 from iree_replay.workflows.batch import run_each
 from iree_replay.workflows.child import ChildDiedError, OnStep, Supervisor
@@ -68,7 +68,8 @@ def _on_device(
 
     def lost(error: Error) -> Figure:
         codes.append(exit_code(error))
-        return Figure(problem=str(error), status="failed")
+        ran = isinstance(error, ProgramError)
+        return Figure(problem=str(error), status="failed" if ran else None)
 
     try:
         calls = supervisor.run("bench_job:time_calls", job, plan.calls)

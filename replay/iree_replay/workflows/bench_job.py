@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from iree_replay.bundle.reader import BundleReader, Execution, Scope
+from iree_replay.bundle.records import Program
+from iree_replay.compiler import flags
 from iree_replay.drift import calls, ruling
-from iree_replay.drift.findings import Difference
+from iree_replay.drift.findings import Difference, WrongSide
 from iree_replay.drift.metrics import severity
+from iree_replay.drift.summary import contents_of
 from iree_replay.drift.timings import CallTimes, Contender, Figure, KernelTimes, Timing
 from iree_replay.drift.tolerance import CAP, own_allowance
 from iree_replay.errors import ProgramError, UsageError
-from iree_replay.options import Capture
+from iree_replay.options import Build, Capture, Tolerance
 from iree_replay.runtime.devices import Device, open_device
 from iree_replay.runtime.machine import Loaded, Machine
 from iree_replay.values.tensor import Tensor
@@ -45,25 +47,15 @@ def plan(job: Bench) -> Plan:
         if not timed and not any(runnable):
             raise UsageError(f"{job.bundle} holds no call and no dispatch, so nothing to time")
         notes = [f"The bundle is damaged: {each}." for each in bundle.damage[:1]]
-        notes += [
-            f"Context {each.id} is left out: {each.unreplayable}."
-            for each in bundle.contexts.values()
-            if each.unreplayable
-        ]
-        if not bundle.traced:
+        notes += [f"Of the bundle: {each}." for each in contents_of(bundle).limits]
+        build = job.running.build
+        if (build.flags or build.drop_flags or build.compiler) and any(runnable):
             notes.append(
-                "The bundle has no dispatches; record with --capture full to time kernels."
+                "The kernels are those of the recorded build: whatever shapes dispatches, such as "
+                "the optimisation level, changes only the calls."
             )
-        if job.running.build.flags and kernels:
-            notes.append(
-                "The kernels are those of the recorded build: flags that shape dispatches, such as "
-                "the optimisation level, change only the calls."
-            )
-        if any(
-            each.source is None and all(b.variant != "untraced" for b in each.binaries)
-            for each in bundle.programs.values()
-        ):
-            notes.append("The bundle's only binary is traced, so the calls' times include tracing.")
+        if any(_always_traced(each, build) for each in bundle.programs.values()):
+            notes.append("The program is built with tracing, so the calls' times include it.")
         return Plan(timed, kernels, runnable, notes, bool(bundle.damage))
 
 
@@ -93,18 +85,22 @@ def kernel_timer(runnable: Sequence[list[int]], job: Bench) -> Callable[[list[in
     builder = functools.cache(lambda each: programs.builder_for(each, uri, job.running.build))
     alone = Alone(uri, bundle, open_device(uri), builder)
     alone.prepare(bundle.execution(ids[0]) for ids in runnable if ids)
-    referee = Referee("recorded", bundle, (), {})
+    backends = {each.backend for each in bundle.programs.values()}
+    referee = Referee("recorded", bundle, backends, {})
+
+    def check(number: int) -> tuple[Difference, WrongSide | None]:
+        execution = bundle.execution(number)
+        inputs = inputs_of(bundle, execution)
+        results = results_of(bundle, execution), alone.run(execution, inputs)
+        return _compare(referee, job.tolerance, execution, inputs, *results)
 
     def time_kernel(ids: list[int]) -> Figure:
         if not ids:
             return Figure(problem="the bundle lacks its source or its tensors")
-        first, differences, seconds = bundle.execution(ids[0]), [], []
+        first, seconds = bundle.execution(ids[0]), []
         progress.step(f"Timing {first.name} on {uri}")
         try:
-            for execution in map(bundle.execution, ids):
-                inputs = inputs_of(bundle, execution)
-                results = alone.run(execution, inputs)
-                differences.append(_compare(job, bundle, referee, execution, inputs, results))
+            worst = max(map(check, ids), key=lambda each: severity(each[0]))
             inputs = inputs_of(bundle, first)
             for _ in range(job.warmup + job.repetitions):
                 alone.run(first, inputs)  # Uploads anew, so a tied operand starts as recorded.
@@ -113,15 +109,13 @@ def kernel_timer(runnable: Sequence[list[int]], job: Bench) -> Callable[[list[in
             return Figure(
                 None, str(error), "failed" if isinstance(error, FailsAloneError) else None
             )
-        worst = max(differences, key=severity)
+        found, wrong_side = worst
         return Figure(
             Timing.of(seconds[job.warmup :]),
-            status="identical"
-            if worst.identical
-            else "close"
-            if worst.within_tolerance
-            else "differs",
-            max_abs_error=worst.max_abs_error,
+            None,
+            "identical" if found.identical else "close" if found.within_tolerance else "differs",
+            found.max_abs_error,
+            wrong_side,
         )
 
     return time_kernel
@@ -151,21 +145,34 @@ def _kernels(bundle: BundleReader) -> tuple[list[KernelTimes], list[list[int]]]:
 
 
 def _compare(
-    job: Bench,
-    bundle: BundleReader,
     referee: Referee,
+    tolerance: Tolerance,
     execution: Execution,
     inputs: Inputs,
+    recorded: list[Tensor],
     results: list[Tensor],
-) -> Difference:
+) -> tuple[Difference, WrongSide | None]:
     """As blame does: a kernel whose terms cancel is allowed the rounding that it magnifies."""
-    recorded, allowance = results_of(bundle, execution), own_allowance(execution)
-    found = ruling.compare(recorded, results, job.tolerance, allowance)
-    if not found.within_tolerance and job.tolerance.adaptive and found.scaled_error <= CAP:
-        with contextlib.suppress(NotAloneError):
-            answer = next(referee.answers(execution, inputs))
-            allowance = referee.allowance(execution, inputs, answer, allowance)
-    return ruling.compare(recorded, results, job.tolerance, allowance)
+    allowance = own_allowance(execution)
+    found = ruling.compare(recorded, results, tolerance, allowance)
+    if found.within_tolerance:
+        return found, None
+    try:
+        answer = next(referee.answers(execution, inputs))
+    except NotAloneError:
+        return found, None
+    if tolerance.adaptive and found.scaled_error <= CAP:
+        allowance = referee.allowance(execution, inputs, answer, allowance)
+        found = ruling.compare(recorded, results, tolerance, allowance)
+    if found.within_tolerance or found.problem:
+        return found, None
+    return found, ruling.rule(answer.results, recorded, results, allowance).wrong
+
+
+def _always_traced(program: Program, build: Build) -> bool:
+    if program.source is None:
+        return any(each.variant == "traced" for each in program.binaries)
+    return "--iree-flow-trace-dispatch-tensors" in flags.merge(program.flags, build)
 
 
 class _Context:
