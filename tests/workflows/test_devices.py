@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 
 import iree_replay
@@ -41,6 +43,20 @@ def test_a_device_that_does_not_exist_is_an_error():
 def test_a_bad_flag_is_an_error_and_does_not_make_every_type_unsupported():
     line = "devices", "--check", "--device=local-sync", "--compile-flag=--iree-no-such-flag"
     assert "no-such-flag" in cli(*line, expect=2).stderr
+
+
+def test_a_target_that_the_device_cannot_load_is_an_error_too():
+    other = "aarch64" if platform.machine() == "x86_64" else "x86_64"
+    flags = f"--iree-llvmcpu-target-triple={other}-linux-gnu", "--iree-llvmcpu-target-cpu=generic"
+    line = "devices", "--check", "--device=local-sync", *(f"--compile-flag={f}" for f in flags)
+    assert "does not load on local-sync" in cli(*line, expect=2).stderr
+
+
+def test_a_process_that_dies_before_any_type_fails_them_all(check, here):
+    (compiler := here / "compile").write_text("#!/bin/sh\nkill -KILL $PPID\n")
+    compiler.chmod(0o755)
+    found = check(("i8", "f32"), compiler=compiler)
+    assert statuses(found) == ["failed", "failed"] and found.exit_code == 3
 
 
 def test_every_type_is_exact_on_the_cpu(check):

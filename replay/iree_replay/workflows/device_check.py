@@ -72,11 +72,13 @@ def check_devices(
 
 def _check_types(supervisor: Supervisor, running: Running) -> list[tuple[TypeCheck, int]]:
     """Each type's check, with the seed of the inputs that it went wrong on."""
-    try:
-        found = run_each(supervisor, "device_job:type_checker", TYPES, running, GROUPS)
-    except ChildDiedError:
-        # It happened as a group was built. One by one, the type that causes it shows.
-        found = run_each(supervisor, "device_job:type_checker", TYPES, running, ())
+    # If it dies as a group is built, the type that causes it shows when they are built one by one.
+    for groups in (GROUPS, ()):
+        try:
+            found = run_each(supervisor, "device_job:type_checker", TYPES, running, groups)
+            break
+        except ChildDiedError as died:
+            found = [died] * len(TYPES)
     return [
         (TypeCheck(running.device, name, "failed", str(each)), 0)
         if isinstance(each, ChildDiedError)

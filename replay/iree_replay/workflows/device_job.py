@@ -22,7 +22,6 @@ from iree_replay.workflows import progress
 
 # A fault may show only when memory holds the leftovers of other values.
 _SEEDS = 4
-_TRIVIAL = b"func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> { return %x : tensor<2xf32> }"
 
 
 def drivers() -> list[str]:
@@ -95,19 +94,13 @@ class _Checker:
         self._uri, self._compiler = running.device, Compiler(running.build.compiler)
         self._flags = targets.choose(self._uri, _build(running).flags).flags
         # Flags that suit no program at all are the user's mistake, and not every type's.
-        self._compiler.compile(_TRIVIAL, "trivial.mlir", self._flags)
+        self._load(["i32"])
         self._built: dict[str, Machine | str] = {}
 
     def build(self, names: Sequence[str]) -> None:
         progress.step(f"Compiling {', '.join(names)} for {self._uri}")
-        text = "".join(map(conversions.program, names)).encode()
         try:
-            with progress.on_device():
-                loaded = Loaded(self._compiler.compile(text, "check.mlir", self._flags))
-            with progress.on_device():
-                machine = Machine(devices.open_device(self._uri))
-                machine.register([loaded])
-            self._built |= dict.fromkeys(names, machine)
+            self._built |= dict.fromkeys(names, self._load(names))
         except (CompileError, DeviceError, ProgramError) as error:
             if len(names) == 1:
                 self._built[names[0]] = _reason(error)
@@ -131,6 +124,15 @@ class _Checker:
             if wrong:
                 return TypeCheck(self._uri, name, "wrong", wrong), seed
         return TypeCheck(self._uri, name, "exact"), 0
+
+    def _load(self, names: Sequence[str]) -> Machine:
+        text = "".join(map(conversions.program, names)).encode()
+        with progress.on_device():
+            loaded = Loaded(self._compiler.compile(text, "check.mlir", self._flags))
+        with progress.on_device():
+            machine = Machine(devices.open_device(self._uri))
+            machine.register([loaded])
+        return machine
 
 
 def _first_wrong(machine: Machine, name: str, sample: conversions.Sample) -> str | None:
