@@ -29,7 +29,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> BundleFile | None:
-    if file_path.suffix.lower() == ".ireebundle" and parent.config.getoption("replay_device"):
+    # As `run` does, this leaves out hidden files, such as the `._NAME` that macOS adds.
+    is_bundle = file_path.suffix.lower() == ".ireebundle" and not file_path.name.startswith(".")
+    if is_bundle and parent.config.getoption("replay_device"):
         return BundleFile.from_parent(parent, path=file_path)
     return None
 

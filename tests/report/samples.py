@@ -9,7 +9,7 @@ from pathlib import Path
 import jsonschema
 
 from iree_replay.drift import findings as f
-from iree_replay.drift.matrix import Cell, cell_of, matrix_of
+from iree_replay.drift.matrix import Cell, NotRun, cell_of, matrix_of
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "formats/report.schema.json").read_text())
 MARKUP = (
@@ -100,6 +100,10 @@ def cell(name, device, verdict, **changes):
     if verdict == "error":
         return Cell(f"archive/{name}", name, device, verdict, f"cannot open the device {device}")
     changes = {"culprit": 5 if verdict == "drift" else None, **changes}
+    if verdict in ("incomplete", "failed"):
+        changes.setdefault("not_compared", [f.Skipped("call 1", "it did not finish", True)])
+    if verdict == "failed":
+        changes.setdefault("failures", [f.Failure("replayed", "crashed", "signal 11")])
     found = report(device=device, verdict=verdict, **changes)
     return cell_of(found, f"archive/{name}", name, device)
 
@@ -113,6 +117,12 @@ def matrix():
             for device, verdict in zip(("local-task", "vulkan"), row, strict=True)
         ]
     )
+
+
+def judged_matrix():
+    """One that its baseline excuses."""
+    cells = [dataclasses.replace(c, change="same", change_reason="as ever") for c in matrix().cells]
+    return matrix_of(cells, "known.json", [NotRun("archive/gone", "gone", "vulkan")])
 
 
 def marked_up(value, name=""):

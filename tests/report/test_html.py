@@ -157,6 +157,12 @@ def test_nothing_overflows_a_phone(visit):
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
+def test_under_a_baseline_the_page_says_whether_the_run_passes(visit):
+    page = visit(samples.judged_matrix())
+    expect(page.locator(".badge:visible")).to_have_text("passes")
+    expect(page.locator(".findings:visible")).to_contain_text("not run on vulkan: gone.")
+
+
 def test_a_matrix_leads_to_each_cell_and_back(visit):
     matrix = samples.matrix()
     page = visit(matrix)

@@ -3,6 +3,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt  # Comes with rich.
 
+from iree_replay.drift.findings import Skipped
 from iree_replay.drift.matrix import matrix_of
 from iree_replay.report import markdown
 from tests.report import samples
@@ -38,6 +39,12 @@ def test_a_long_matrix_is_cut_but_keeps_its_failure():
     text = samples.render(markdown, matrix_of([*cells, samples.cell("last", "vulkan", "drift")]))
     assert "| last | **drift**" in text
     assert "The worst 200 of 401 bundles." in text
+
+
+def test_a_report_of_many_calls_fits_an_issue():
+    gaps = [Skipped(f"argument 0 after call {at}", "it is scratch") for at in range(5000)]
+    text = samples.render(markdown, samples.report(not_compared=gaps))
+    assert len(text) < 65_536 and "And 4,951 more" in text
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+from iree_replay.drift.findings import Skipped
 from iree_replay.drift.matrix import matrix_of
 from iree_replay.report import matrix_table
 from tests.report import samples
@@ -13,6 +14,11 @@ def test_the_table_shows_verdict_error_culprit_and_environments():
     assert "Device local-task local-task vulkan" in lines
     assert not any(line.startswith("Compiler") for line in lines)
     assert lines[-2] == "6 cells: 3 match, 1 drift, 1 failed, 1 could not start."
+
+
+def test_a_match_that_left_something_out_says_so():
+    cell = samples.cell("a", "hip", "match", not_compared=[Skipped("3 dispatches", "no twin")])
+    assert "match 1.2e-6 (in part)" in samples.render(matrix_table, matrix_of([cell]))
 
 
 def test_a_missing_device_is_explained_once():

@@ -15,7 +15,7 @@ def test_the_schema_is_valid_and_describes_every_field():
         assert all(field["description"] for field in definition["properties"].values())
 
 
-@pytest.mark.parametrize("make", [samples.full_report, samples.matrix])
+@pytest.mark.parametrize("make", [samples.full_report, samples.matrix, samples.judged_matrix])
 def test_no_key_is_written_that_the_schema_lacks(make):
     # The published schema is open, so that a later version can add keys.
     closed = {name: each | {"additionalProperties": False} for name, each in DEFINITIONS.items()}

@@ -44,6 +44,7 @@ def archive(tmp_path_factory):
     root = tmp_path_factory.mktemp("matrix")
     folder = root / "an archive"
     (folder / "known").mkdir(parents=True)
+    (folder / "._good.ireebundle").write_text("What macOS puts beside a file.")
     record(folder / "good.ireebundle", "good")
     compiler = faulty_compiler(root / "wrong-compile", "operator:dispatch_0")
     record(folder / "known/wrong.ireebundle", "wrong", "--compiler", compiler)
@@ -96,6 +97,17 @@ def test_a_baseline_lets_known_drift_pass_wherever_the_archive_is(archive, tmp_p
     assert "Fixed: known/wrong.ireebundle on local-task" in text
 
 
+def test_a_baseline_notices_a_known_error_grow(archive, tmp_path):
+    bundle, earlier = archive / "good.ireebundle", tmp_path / "earlier.json"
+    slight = faulty_compiler(tmp_path / "slight", "constant:dispatch_0")
+    gross = faulty_compiler(tmp_path / "gross", "operator:dispatch_0")
+    cli("run", bundle, "--compiler", slight, "--json", earlier, expect=1)
+    options = "--baseline", earlier, "--force", "--json", earlier
+    assert "grew from 0.0005" in cli("run", bundle, "--compiler", gross, *options, expect=1).stdout
+    refused = cli("run", bundle, *options[:3], "--html", earlier, expect=2)
+    assert "also used for something else" in refused.stderr
+
+
 def test_one_bundle_gives_a_single_report_with_a_baseline_too(archive, tmp_path):
     bundle, earlier = archive / "known/wrong.ireebundle", tmp_path / "earlier.json"
     cli("run", bundle, "--json", earlier, expect=1)
@@ -111,6 +123,13 @@ def test_diff_writes_each_format(archive, tmp_path):
     validate(cli_json("diff", bundle, bundle, *formats))
     assert all("are identical" in path.read_text() for path in tmp_path.iterdir())
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_format_that_cannot_be_written_costs_no_other(archive, tmp_path):
+    bundle = archive / "good.ireebundle"
+    done = cli("diff", bundle, bundle, "--json=/dev/full", "--html", tmp_path / "page", expect=2)
+    assert "cannot write /dev/full" in done.stderr
+    assert "are identical" in done.stdout and "are identical" in (tmp_path / "page").read_text()
 
 
 @pytest.mark.parametrize(
@@ -164,7 +183,8 @@ def test_pytest_collects_bundles_only_when_given_a_device(archive):
 
 
 def test_the_plugin_and_the_matrix_load_neither_numpy_nor_iree():
-    modules = "iree_replay.pytest_plugin, iree_replay.workflows.matrix, iree_replay.report.html"
+    names = "pytest_plugin", "workflows.matrix.cells", "report.html"
+    modules = ", ".join(f"iree_replay.{name}" for name in names)
     code = f"import sys, {modules}; print({{'numpy', 'iree', 'distributed'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

@@ -33,8 +33,7 @@ class Reporting:
         self, result: Any, terminal: Callable[[Any, TextIO], None] | None = None, **instead: Any
     ) -> None:
         """`instead` gives a format, by its name, another result to write."""
-        if terminal is not None and not self.owns_stdout:
-            terminal(result, sys.stdout)
+        problems = []
         for name, path in self.files.items():
             write = importlib.import_module(f"iree_replay.report.{name}").write
             try:
@@ -42,7 +41,12 @@ class Reporting:
                     write(instead.get(name, result), stream)
                     stream.flush()
             except OSError as error:
-                raise WriteError(f"cannot write {path}: {error.strerror}") from None
+                problems.append(f"cannot write {path}: {error.strerror}")
+        # Last, since whoever reads it may close the pipe, as `head` does.
+        if terminal is not None and not self.owns_stdout:
+            terminal(result, sys.stdout)
+        if problems:
+            raise WriteError("\n".join(problems))
 
 
 def _reporting(
@@ -57,11 +61,10 @@ def _reporting(
         for value in options.values()
         for each in (value if isinstance(value, tuple) else [value])
     )
-    taken = {
-        os.path.realpath(each)
-        for each in named
-        if isinstance(each, Path) and each != options.get("baseline")
-    }
+    taken = {os.path.realpath(each) for each in named if isinstance(each, Path)}
+    # The JSON may take the baseline's place, to renew it.
+    if json and options.get("baseline") == Path(json):
+        taken.remove(os.path.realpath(json))
     for name, text in files.items():
         path = Path(text)
         if os.path.realpath(path) in taken:

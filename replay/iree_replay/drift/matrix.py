@@ -68,6 +68,15 @@ class Cell(Data):
 
 
 @dataclass(frozen=True)
+class NotRun(Data):
+    """A cell that the baseline has and this run has not."""
+
+    bundle: str
+    name: str
+    device: str
+
+
+@dataclass(frozen=True)
 class Setting(Data):
     """The distinct values of one field of `Side`: in the recordings, and on each device."""
 
@@ -91,8 +100,7 @@ class Matrix(Data):
     devices: list[str]
     environments: list[Setting]
     baseline: str | None
-    # Cells that the baseline has and this run has not.
-    not_run: list[str]
+    not_run: list[NotRun]
     # Bundle by bundle, each on all of `devices` in order.
     cells: list[Cell] = field(repr=False)
 
@@ -115,13 +123,13 @@ def cell_of(report: Report, bundle: str, name: str, device: str, worker: str | N
 
 
 def matrix_of(
-    cells: list[Cell], baseline: str | None = None, not_run: Sequence[str] = ()
+    cells: list[Cell], baseline: str | None = None, not_run: Sequence[NotRun] = ()
 ) -> Matrix:
     devices = list(dict.fromkeys(cell.device for cell in cells))
     return Matrix(
         SCHEMA,
         max((cell.verdict for cell in cells), key=VERDICTS.index),
-        _summary(cells, baseline is not None),
+        _summary(cells) + _against_baseline(cells, not_run) * (baseline is not None),
         worst_exit_code([cell.exit_code for cell in cells]),
         devices,
         _differing_settings(cells, devices),
@@ -144,7 +152,8 @@ def as_report(matrix: Matrix) -> Report | None:
     (cell,) = matrix.cells
     if cell.report is None or cell.change is None:
         return cell.report
-    note = f"Against the baseline: {'known' if cell.known else cell.change} ({cell.change_reason})."
+    change = "known" if cell.known and cell.change == "same" else cell.change
+    note = f"Against the baseline: {change} ({cell.change_reason})."
     return dataclasses.replace(cell.report, notes=[note, *cell.report.notes])
 
 
@@ -155,21 +164,23 @@ def setting(side: Side, name: str) -> str:
     return " ".join(value) if isinstance(value, list) else value or ""
 
 
-def _summary(cells: list[Cell], with_baseline: bool) -> str:
+def _summary(cells: list[Cell]) -> str:
     verdicts = collections.Counter(cell.verdict for cell in cells)
     words = {"error": "could not start"}
     counts = ", ".join(f"{verdicts[v]:,} {words.get(v, v)}" for v in VERDICTS if verdicts[v])
-    text = f"{len(cells):,} cell{'s' * (len(cells) != 1)}: {counts}."
-    if not with_baseline:
-        return text
+    return f"{len(cells):,} cell{'s' * (len(cells) != 1)}: {counts}."
+
+
+def _against_baseline(cells: list[Cell], not_run: Sequence[NotRun]) -> str:
     changes = {
         "worse": sum(cell.change == "worse" for cell in cells),
         "new and failing": sum(cell.change == "new" and cell.verdict != "match" for cell in cells),
         "fixed": sum(cell.change == "fixed" for cell in cells),
         "known": sum(cell.known for cell in cells),
+        "not run": len(not_run),
     }
     listed = ", ".join(f"{number:,} {word}" for word, number in changes.items() if number)
-    return f"{text} Against the baseline: {listed or 'nothing is worse'}."
+    return f" Against the baseline: {listed or 'nothing is worse'}."
 
 
 def _differing_settings(cells: list[Cell], devices: list[str]) -> list[Setting]:

@@ -12,7 +12,7 @@ from iree_replay.report import phrases
 from iree_replay.report.text import printable
 
 # An issue holds 65,536 characters, and a job summary 1 MiB.
-_MAX_KERNELS, _MAX_IR, _MAX_ROWS = 4, 10_000, 200
+_MAX_KERNELS, _MAX_IR, _MAX_ROWS, _MAX_BULLETS = 4, 10_000, 200, 50
 # An underscore inside a word is no emphasis, and kernels' names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]")
 
@@ -95,7 +95,10 @@ def _table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {escaped(item)}" for item in items)
+    listed = list(items)
+    if (more := len(listed) - _MAX_BULLETS) > 0:
+        listed[_MAX_BULLETS:] = [f"And {more:,} more, which --json lists."]
+    return "\n".join(f"- {escaped(item)}" for item in listed)
 
 
 def escaped(text: str) -> str:

@@ -57,7 +57,7 @@ def _causes(matrix: Matrix) -> list[Text]:
 
 
 def _cell(cell: Cell) -> Text:
-    mark = "known" if cell.known else phrases.change(cell) and cell.change
+    mark = phrases.change(cell).partition(":")[0]
     culprits = cell.report and phrases.ids(cell.report.culprits)
     parts = phrases.worst(cell), culprits and f"from dispatch {culprits}", mark and f"({mark})"
     return _verdict(cell) + _text("".join(f" {part}" for part in parts if part))

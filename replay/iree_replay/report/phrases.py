@@ -160,7 +160,9 @@ def account(cell: Cell) -> list[str]:
 
 
 def worst(cell: Cell) -> str:
-    return "" if cell.worst is None else number(cell.worst.max_abs_error)
+    figure = "" if cell.worst is None else number(cell.worst.max_abs_error)
+    partial = cell.verdict == "match" and cell.report and cell.report.not_compared
+    return f"{figure} (in part)" if partial else figure
 
 
 def cause(cell: Cell) -> str:
@@ -181,11 +183,15 @@ def change(cell: Cell) -> str:
 def changes(matrix: Matrix) -> list[str]:
     """The cells that changed since the baseline, those that fail the run first."""
     changed = [cell for cell in matrix.cells if change(cell) and cell.change != "same"]
-    return [
+    lines = [
         f"{str(cell.change).capitalize()}: {cell.name} on {cell.device} is now {cell.verdict} "
         f"({cell.change_reason})."
         for cell in sorted(changed, key=lambda cell: not cell.exit_code)
-    ] + [f"In the baseline but not run: {name}." for name in matrix.not_run]
+    ]
+    for device in dict.fromkeys(each.device for each in matrix.not_run):
+        names = values([each.name for each in matrix.not_run if each.device == device])
+        lines.append(f"In the baseline but not run on {device}: {', '.join(names.splitlines())}.")
+    return lines
 
 
 def worst_first(matrix: Matrix) -> list[tuple[int, list[Cell]]]:

@@ -92,7 +92,7 @@ def run_matrix(
             if on_cell:
                 on_cell(cell, len(finished), len(places))
     cells = [finished[at] for at in range(len(places))]
-    return earlier.judge(cells) if earlier else matrix_of(cells)
+    return earlier.judge(cells, task.judging.outputs_only) if earlier else matrix_of(cells)
 
 
 def run_cell(task: Task, name: str, executor: Executor) -> Cell:
