@@ -12,6 +12,7 @@ from iree_replay.runtime import native, transfer
 from iree_replay.runtime.devices import open_device
 from iree_replay.values.tensor import Tensor
 from tests.support import PROGRAMS, cli, cli_json, layers_line, normal, record_layers
+from tests.workflows import applications
 from tools.plant_fault import make_wrapper
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -170,6 +171,31 @@ def test_a_crash_fails_the_repro():
         "fails"
     ]
     assert_passes()
+
+
+def test_the_script_takes_relative_tools_and_tells_a_missing_one_from_the_fault(here):
+    record(SCALED, normal(5), -2.5)
+    extract()
+    (here / "build").mkdir()
+    (here / "build/compile").symlink_to(Compiler().path)
+    (here / "build/run").symlink_to(native.tool("iree-run-module"))
+
+    def status(run):
+        tools = {"IREE_COMPILE": "build/compile", "IREE_RUN_MODULE": run}
+        return subprocess.run(["repro/run.sh"], env=tools, capture_output=True).returncode
+
+    assert (status("./build/run"), status("build/none")) == (0, 125)
+    script = here / "repro/run.sh"
+    script.write_text(script.read_text().replace("local-task", "abacus"))
+    assert status("build/run") == 125
+
+
+def test_the_repro_is_for_the_device_of_its_own_context():
+    with iree_replay.capture("a.ireebundle", source=applications.COUNTER):
+        for device in ("local-task", "local-sync"):
+            applications.load(applications.COUNTER, device).step(applications.ONES)
+    made = extract()
+    assert (made["side"], made["device"], made["fails"]) == ("recorded", "local-sync", False)
 
 
 def test_names_stay_text_and_stored_flags_need_consent(here):

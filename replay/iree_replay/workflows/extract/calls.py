@@ -41,8 +41,8 @@ def extract_calls(sides: Sides, folder: Path) -> Extraction:
     wrong = _wrong_side(sides, call)
     side = sides.suspect(wrong)
     source = _source(sides, call, side, wrong)
-    repro = Repro(folder, sides.bundles[side], sides.job.running)
-    loaded = _add_programs(repro, sides, side, call.scope.key.context)
+    repro = Repro(folder, sides.bundles[side], call.key[0], sides.job.running)
+    loaded = _add_programs(repro, sides, side, call.key[0])
     # Each side passes on its own results, so the right values go with the right side's arguments.
     giver = sides.bundles["replayed"] if source == "replayed" else recorded
     earliest = 0 if programs.may_keep_state(recorded) else call.key[1]

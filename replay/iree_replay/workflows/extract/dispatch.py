@@ -59,7 +59,7 @@ def extract_dispatch(sides: Sides, ordinal: int, folder: Path) -> Extraction:
     flow = bundle.program(record.program).flow
     if flow is None:
         raise DamagedBundleError(f"the flow IR of dispatch {ordinal} is missing")
-    repro = Repro(folder, sides.bundles[side], sides.job.running)
+    repro = Repro(folder, sides.bundles[side], entry.context, sides.job.running)
     repro.add_source(
         "kernel",
         isolate(bundle.blobs.read(flow).tobytes(), {_FUNCTION: record.position}, None),

@@ -75,7 +75,7 @@ def _absent(path: Path, made: Extraction) -> str | None:
     if made.side == "replayed":
         return None
     with BundleReader(path) as bundle:
-        info = next(iter(bundle.contexts.values())).device
+        info = next(c.device for c in bundle.contexts.values() if c.device.uri == made.device)
     try:
         if devices.open_device(info.uri).info != info:
             return f"its device is not the {info.uri} of this machine"

@@ -29,8 +29,11 @@ RUNNING = "Running the repro."
 NOT_BUILT = 125
 
 _HEAD = f"""#!/bin/sh
-# Exits with 1 while the fault is there, with 0 once it is gone, and with {NOT_BUILT} if it does not
-# compile. IREE_COMPILE and IREE_RUN_MODULE name other tools than those on the PATH.
+# Exits with 1 while the fault is there, with 0 once it is gone, and with {NOT_BUILT} if it cannot
+# be tried. IREE_COMPILE and IREE_RUN_MODULE name other tools than those on the PATH.
+compile=${{IREE_COMPILE:-iree-compile}} run=${{IREE_RUN_MODULE:-iree-run-module}}
+case $compile in [!/]*/*) compile=$PWD/$compile ;; esac
+case $run in [!/]*/*) run=$PWD/$run ;; esac
 case $0 in */*) CDPATH='' cd -- "${{0%/*}}/" || exit {NOT_BUILT} ;; esac
 """
 
@@ -52,8 +55,8 @@ class Expected:
 class Repro:
     """Collects what one side's build needs to run on that side's device."""
 
-    def __init__(self, folder: Path, bundle: BundleReader, running: Running) -> None:
-        self.device = next(iter(bundle.contexts.values())).device.uri
+    def __init__(self, folder: Path, bundle: BundleReader, context: int, running: Running) -> None:
+        self.device = bundle.context(context).device.uri
         self._folder, self._running = folder, running
         self._warnings: list[str] = []
         self._compiles: list[str] = []
@@ -70,7 +73,7 @@ class Repro:
 
     def add_source(self, stem: str, text: bytes, compile_flags: Sequence[str]) -> None:
         (self._folder / f"{stem}.mlir").write_bytes(text)
-        start = f'"${{IREE_COMPILE:-iree-compile}}" {stem}.mlir -o {stem}.vmfb'
+        start = f'"$compile" {stem}.mlir -o {stem}.vmfb'
         self._compiles.append(_command(start, compile_flags, NOT_BUILT))
         self._arguments.append(f"--module={stem}.vmfb")
         self._target_flags = [flag for flag in compile_flags if "target" in flags.name_of(flag)]
@@ -126,9 +129,12 @@ class Repro:
                 arguments.append(f"--expected_output={chosen.get(at, '(ignored)')}")
             arguments += [f"--expected_{name}_threshold={v:g}" for name, v in each.atol.items()]
             arguments += [f"--expected_rtol={each.rtol:g}"] * bool(each.atol)
-            runs.append(_command('"${IREE_RUN_MODULE:-iree-run-module}"', arguments, 1))
+            runs.append(_command('"$run"', arguments, 1))
         script = self._folder / SCRIPT
-        parts = [_HEAD, *self._compiles, f"echo '{RUNNING}'\n", *runs]
+        # Without this, a missing tool or driver would pass for the fault.
+        driver = shlex.quote(f"--list_devices={self.device.partition(':')[0]}")
+        probe = f'"$run" {driver} >/dev/null || exit {NOT_BUILT}\n'
+        parts = [_HEAD, probe, *self._compiles, f"echo '{RUNNING}'\n", *runs]
         script.write_text("\n".join(parts), encoding="utf-8", errors="surrogateescape")
         script.chmod(script.stat().st_mode | 0o111)
 
