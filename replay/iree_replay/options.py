@@ -23,8 +23,9 @@ def check_choice(what: str, value: str, choices: object) -> None:
 
 
 def several(given: str | Iterable[object]) -> tuple[str, ...]:
-    """One string where a list is expected is a list of one, not of its letters."""
-    return (given,) if isinstance(given, str) else tuple(map(str, given))
+    """One item where a list is expected is a list of one; a string is not its letters."""
+    single = isinstance(given, str) or not isinstance(given, Iterable)
+    return (str(given),) if single else tuple(map(str, given))
 
 
 def path_of(given: object, what: str) -> Path:
@@ -165,6 +166,10 @@ class Description:
     title: str = ""
     notes: str = ""
     labels: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(each, str) for each in (self.title, self.notes, *self.labels)):
+            raise UsageError("a title, notes and labels are text; give strings")
 
 
 @dataclass(frozen=True)

@@ -139,8 +139,9 @@ def test_a_binary_with_its_source_is_traced_and_can_be_replayed_either_way():
         assert statuses(cli_json("run", "a.ireebundle", *how)) == ["identical"]
 
 
-def test_the_source_of_another_program_is_refused():
-    Path("other.mlir").write_text(LIBRARY)
+@pytest.mark.parametrize("text", [LIBRARY, MATMUL.read_text().replace("2x3xf32", "2x3xf16")])
+def test_the_source_of_another_program_is_refused(text):
+    Path("other.mlir").write_text(text)
     done = cli("record", compiled(MATMUL), "--source=other.mlir", *INPUTS, *OUT, expect=2)
     assert "not the source" in done.stderr
 

@@ -209,7 +209,7 @@ def _decoder(kind: Any) -> _Decoder:
     if origin is typing.Literal:
         return functools.partial(_choice, arguments)
     if dataclasses.is_dataclass(kind):
-        return _record_decoder(kind)
+        return _record_decoder(typing.cast(Any, kind))
     return functools.partial(_exactly, kind)
 
 

@@ -101,7 +101,9 @@ def bundle_gaps(bundle: BundleReader, side: SideName) -> Iterator[Skipped]:
     if status in ("cut", "interrupted") or (status != "complete" and side == "recorded"):
         yield Skipped(f"the rest of {where}", "its recording stopped early", blocking=True)
     for note in bundle.notes:
-        yield Skipped(f"on {where}", note.text, note.incomplete)
+        yield Skipped(
+            f"part of {where}" if note.incomplete else f"on {where}", note.text, note.incomplete
+        )
     if not bundle.traced and bundle.passes:
         why = (
             "it was captured at level io"
@@ -127,7 +129,7 @@ def _summary(report: Report) -> str:
         if report.failures and report.failures[0].status in ("failed", "crashed", "timeout"):
             return "The recorded failure did not happen again, so that call has nothing to match."
         gap = next(each for each in report.not_compared if each.blocking)
-        return f"Nothing differs in what was compared, but {gap.what} was not: {gap.reason}."
+        return f"Nothing differs in what was compared. Not compared: {gap.what} ({gap.reason})."
     if report.verdict == "drift":
         return _drift(report)
     compared = [entry.difference for entry in report.dispatches if entry.status != "unpaired"]

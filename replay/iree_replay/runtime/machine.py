@@ -59,6 +59,11 @@ class Loaded:
         asynchronous = is_asynchronous(function)
         return Signature(name, arguments[:-2] if asynchronous else arguments, results, asynchronous)
 
+    def tensor_types(self, name: str) -> list[str]:
+        """Those that a function takes and returns, where the binary tells."""
+        declaration = self.module.lookup_function(name).reflection.get("iree.abi.declaration", "")
+        return re.findall(r"tensor<[^>]*>", declaration)
+
 
 def is_asynchronous(function: Any) -> bool:
     model = function.reflection.get("iree.abi.model")

@@ -147,7 +147,7 @@ def _receive(pipe: Connection[Any, Any]) -> Any:
 def start_early(module: str) -> None:
     """Starts a child for the first job, which is likely to be in `module`."""
     _early.append(_start(module, None))
-    atexit.register(lambda: (unused := _take_early()) and unused[0].kill())
+    atexit.register(_early[-1][0].kill)  # It may never get a job.
 
 
 def _take_early() -> _Child | None:

@@ -46,13 +46,10 @@ class Linked:
                 f"two modules are named {twice!r}; name each, as in `module @other {{`"
             )
         for module, loaded in zip(modules, self._loaded, strict=True):
-            declared = (
-                {f.signature.name for f in module.outline.functions} if module.outline else None
-            )
-            if declared is not None and (unknown := set(loaded.function_names) - declared):
+            if problem := _misfit(module, loaded):
                 raise UsageError(
-                    f"{module.file_name} is not the source of this binary: it lacks the function "
-                    f"{min(unknown)}; give the file that the binary was compiled from"
+                    f"{module.file_name} is not the source of this binary: {problem}; give the "
+                    "file and the flags that the binary was compiled from"
                 )
 
     @staticmethod
@@ -179,6 +176,26 @@ def _prepared(path: Path, uri: str, capture: Capture) -> Linked:
         return Linked(
             modules, [stored_weights(bundle, each) for each in bundle.parameters.values()]
         )
+
+
+def _misfit(module: Module, given: Loaded) -> str | None:
+    """How a binary shows that it was not compiled from its module's source."""
+    if module.outline is None:
+        return None
+    declared = {function.signature.name for function in module.outline.functions}
+    if unknown := set(given.function_names) - declared:
+        return f"it lacks the function {min(unknown)}"
+    if "traced" in module.binaries:
+        rebuilt = Loaded(module.binaries["traced"], module.file_name)
+        for name in given.function_names:
+            ours, theirs = (
+                (each.signature(name).arguments, each.signature(name).results)
+                for each in (given, rebuilt)
+            )
+            types = given.tensor_types(name), rebuilt.tensor_types(name)
+            if ours != theirs or (all(types) and types[0] != types[1]):
+                return f"its function {name} takes or returns other types"
+    return None
 
 
 def _signature(module: Module, compiled: Signature) -> Signature:
