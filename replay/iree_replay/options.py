@@ -6,7 +6,7 @@ import fnmatch
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -77,6 +77,9 @@ class Capture:
     dispatches: tuple[Span, ...] = ()
     calls: tuple[Span, ...] = ()
     trace_operands: bool = False
+    # Whether neighbouring dispatches share one trace. That saves waits, but a crash is then known
+    # only to lie among them. It changes how results arrive, not what is kept.
+    grouped: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("capture level", self.level, Level)
@@ -84,6 +87,8 @@ class Capture:
             raise UsageError("capture level io traces nothing; drop the filters, or use full")
         if self.level == "stats" and self.trace_operands and not self.filtered:
             raise UsageError("capture level stats traces no operands; use full to trace each use")
+        if self.grouped and (self.level != "stats" or self.filtered):
+            raise UsageError("only an unfiltered capture of level stats can be grouped")
 
     @staticmethod
     def parse(

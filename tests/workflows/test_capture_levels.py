@@ -1,10 +1,15 @@
 import shlex
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import iree_replay
+from iree_replay.bundle.reader import BundleReader
 from tests.support import (
+    DEVICES,
     LAYERS,
+    PROGRAMS,
     cli,
     cli_json,
     layer_weights,
@@ -76,3 +81,27 @@ def test_stats_finds_where_drift_starts_and_prints_the_flags_that_capture_it(her
 def test_tracing_each_use_raises_no_alarm_on_a_healthy_run():
     report = iree_replay.replay(record_layers("a.ireebundle", trace_operands=True))
     assert statuses(report) == ["identical"] * 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_stats_from_python_share_traces_and_hold_the_same_dispatches(device):
+    loop = PROGRAMS / "loop_integer_scalar_arg.mlir"
+    for level in ("full", "stats"):
+        with iree_replay.Recorder(level, device, capture=level) as recorder:
+            recorder.load(LAYERS, parameters={"model": layer_weights()}).main(normal(8, 64))
+            recorder.load(loop).main([1, 2, 3, 4], 3)
+    with BundleReader(Path("stats")) as bundle:
+        traced = next(b for b in bundle.program(0).binaries if b.variant == "traced")
+        assert b"/results/0,1,2" in bundle.blobs.read(traced.digest).tobytes()
+    for report in (iree_replay.diff("full", "stats"), iree_replay.replay("stats", device)):
+        assert len(report.dispatches) > 3
+        assert {each.status for each in report.dispatches} == {"identical"}
+
+
+def test_a_failure_under_shared_traces_names_no_dispatch_as_the_next():
+    with iree_replay.Recorder("a.ireebundle", capture="stats") as recorder:
+        model = recorder.load(PROGRAMS / "asserts_positive.mlir")
+        with pytest.raises(iree_replay.ProgramError):
+            model.main(-np.ones(4, np.float32))
+    failure = iree_replay.replay("a.ireebundle").failures[-1]
+    assert failure.maybe_lost and failure.in_flight is None

@@ -15,7 +15,8 @@ TraceKind: TypeAlias = Literal[
     # The number is a site's position. `uses` brings its operands as it is about to read them.
     "uses",
     # These follow a site's dispatch: with nothing, with its results, or with its results and
-    # then its scalars. `checked` is `dispatch` at a site that also has `uses`.
+    # then its scalars. `checked` is `dispatch` at a site that also has `uses`. `results` may
+    # stand for several sites.
     "skipped",
     "results",
     "dispatch",

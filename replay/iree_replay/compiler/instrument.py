@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from typing import Any
 
 from iree.compiler import ir
@@ -13,6 +15,9 @@ from iree_replay.compiler.sites import Found, Sites
 from iree_replay.options import Capture
 
 _POISON = 0x41  # An ordinary finite number in every float type.
+_GROUP_SITES, _GROUP_BYTES = 32, 8 << 20
+# Operations that neither fail, nor wait, nor run other sites.
+_QUIET = re.compile(r"arith\..*|util\.global\.load|flow\.tensor\.(?!load|trace).*")
 
 
 def instrument(flow: bytes, token: str, capture: Capture, *, linked: bool, poison: bool) -> bytes:
@@ -25,7 +30,11 @@ def instrument(flow: bytes, token: str, capture: Capture, *, linked: bool, poiso
         sites = Sites(module)
         tracer = _Tracer(token, capture.trace_operands)
         ids = _possible_ids(module, sites) if capture.dispatches and not linked else {}
-        for position, site in enumerate(sites.found):
+        for group in _groups(sites.found, _GROUP_SITES if capture.grouped else 1):
+            if len(group) > 1:
+                tracer.results(group)
+                continue
+            ((position, site),) = group.items()
             selected = capture.wants_kernel(site.dispatch.entry_point[-1]) and (
                 position not in ids or _may_want(capture, *ids[position])
             )
@@ -120,6 +129,35 @@ def _possible_ids(module: Any, sites: Sites) -> dict[int, tuple[int, int]]:
     return {p: (p, 0) for p in initial} | {p: (p, len(called)) for p in called}
 
 
+def _groups(sites: list[Found], most: int) -> list[dict[int, Found]]:
+    """Runs of small dispatches that follow each other, by position. Each trace costs a wait."""
+    groups: list[dict[int, Found]] = []
+    held = math.inf
+    for position, site in enumerate(sites):
+        size = _result_bytes(site)
+        room = held + size <= _GROUP_BYTES and len(groups[-1]) < most
+        if not (room and _follows(sites[position - 1], site)):
+            groups.append({})
+            held = 0
+        groups[-1][position] = site
+        held += size
+    return groups
+
+
+def _result_bytes(site: Found) -> float:
+    types = [result.type for result in site.results]
+    if not types or any(None in each.shape for each in types):
+        return math.inf
+    return sum(each.element.byte_length(math.prod(filter(None, each.shape))) for each in types)
+
+
+def _follows(first: Found, second: Found) -> bool:
+    following = ir.InsertionPoint.after(first.dispatch.operation).ref_operation
+    while following is not None and _QUIET.fullmatch(following.name):
+        following = ir.InsertionPoint.after(following).ref_operation
+    return bool(following is not None and following.operation == second.dispatch.operation)
+
+
 def _may_want(capture: Capture, first: int, step: int) -> bool:
     starts = (max(first, span.first) for span in capture.dispatches)
     return any(capture.wants_dispatch(at + (first - at) % step if step else first) for at in starts)
@@ -149,6 +187,13 @@ class _Tracer:
                 else:
                     kind: TraceKind = "checked" if self._every_use else "dispatch"
                     self._trace(kind, [position], tensors + _carriers(dispatch.scalars))
+
+    def results(self, group: dict[int, Found]) -> None:
+        """Traces the results of all these sites at once, after the last."""
+        last = group[max(group)].dispatch.operation
+        with last.location, ir.InsertionPoint.after(last):
+            results = (each for site in group.values() for each in site.dispatch.results)
+            self._trace("results", list(group), list(map(_readable, results)))
 
     def constants(self, module: Any, sites: Sites) -> None:
         """Traces each weight once, in an initializer that runs after all others."""

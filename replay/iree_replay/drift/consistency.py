@@ -66,10 +66,11 @@ def failure_of(
         return Failure(side, status, message, where)
     following = scope.first_id + scope.dispatch_count
     last = bundle.execution(following - 1) if following else None
-    maybe_lost = not (scope.finished or bundle.header.unbuffered)
+    grouped = bundle.header.capture.grouped
+    maybe_lost = grouped or not (scope.finished or bundle.header.unbuffered)
     name = None
     # A hang gives the writer time to catch up. After a crash, any later dispatch may be the one.
-    if status == "timeout" or not maybe_lost:
+    if not maybe_lost or (status == "timeout" and not grouped):
         name = _next_there(bundle, scope, other) or _next_by_outline(bundle, scope)
     return Failure(
         side,

@@ -166,13 +166,12 @@ class Assembler:
         elif key.kind == "uses":
             program.uses[key.numbers[0]] = tensors
         else:
-            pending = self._pending(program, key.numbers[0])
-            pending.kind, site = key.kind, pending.site
-            tensors = [] if key.kind == "skipped" else tensors
-            pending.results = [
-                _arrive(program, *pair) for pair in zip(site.results, tensors, strict=False)
-            ]
-            dims = [dim for carrier in tensors[len(site.results) :] for dim in carrier.shape[1:]]
+            rest = iter([] if key.kind == "skipped" else tensors)
+            for position in key.numbers:
+                pending = self._pending(program, position)
+                pending.kind, pairs = key.kind, zip(pending.site.results, rest, strict=False)
+                pending.results = [_arrive(program, *pair) for pair in pairs]
+            dims = [dim for carrier in rest for dim in carrier.shape[1:]]
             pending.scalars = tuple(map(_signed, dims[::2], dims[1::2]))
 
     def _pending(self, program: _Program, position: int) -> _Pending:

@@ -68,6 +68,8 @@ class Recorder:
     ) -> None:
         """`device` is a URI or an `iree.runtime.HalDevice`. The rest are `record`'s options."""
         wanted = Capture.parse(capture, kernels, dispatches, calls, trace_operands)
+        if capture == "stats" and not (wanted.filtered or unbuffered or on_dispatch):
+            wanted = dataclasses.replace(wanted, grouped=True)
         keeping = Keeping(wanted, Description(title, notes, several(labels)), parameter_policy)
         self._device = (
             devices.open_device(device) if isinstance(device, str) else devices.adopt(device)
