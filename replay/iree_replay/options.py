@@ -158,10 +158,21 @@ class Tolerance:
     def adaptive(self) -> bool:
         return self == Tolerance()
 
+    @property
+    def flags(self) -> list[str]:
+        """The command line's options that give this tolerance."""
+        named = [f"--tolerance={self.preset}"] * (self.preset != "default")
+        return named + [f"--{name}={value}" for name, value in self._bounds.items()]
+
     def __str__(self) -> str:
-        given = [f"{name} {v:g}" for name in ("atol", "rtol") if (v := getattr(self, name))]
+        given = [f"{name} {value:g}" for name, value in self._bounds.items()]
         named = [] if given and self.preset == "default" else [self.preset]
         return ", ".join(named + given)
+
+    @property
+    def _bounds(self) -> dict[str, float]:
+        bounds = {"atol": self.atol, "rtol": self.rtol}
+        return {name: value for name, value in bounds.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -197,6 +208,8 @@ class Running:
     runtime_flags: tuple[str, ...] = ()
     repeat: int = 1
     timeout: float | None = None
+    # Whether `parameters` are offered to many bundles, each of which takes only its own.
+    shared_parameters: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):

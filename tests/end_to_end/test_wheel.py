@@ -27,5 +27,8 @@ def test_the_wheel_holds_every_file_and_works_outside_the_checkout(here):
         wheel.extractall("site")
     record_layers("a.ireebundle")
     command = [sys.executable, "-m", "iree_replay", "run", "a.ireebundle", "--html=page.html"]
-    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(here / "site")})
+    installed = os.environ | {"PYTHONPATH": str(here / "site")}
+    subprocess.run(command, check=True, env=installed)
     assert (here / "page.html").stat().st_size
+    command = [sys.executable, "-m", "pytest", "a.ireebundle", "--replay-device=local-sync"]
+    assert "1 passed" in subprocess.check_output(command, env=installed, text=True)

@@ -1,11 +1,13 @@
 """Faults are planted below flow level by a real compiler, and blame must name just those."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 import iree_replay
+from tests.bundle.builders import edited
 from tests.support import DEVICES, LAYERS, PROGRAMS, layer_weights, normal, record_layers, statuses
 from tools.plant_fault import make_wrapper
 
@@ -245,3 +247,30 @@ def test_a_healthy_narrow_model_has_no_culprit(element):
         model.main(normal(8, 64).astype(dtype))
     for flag in ("--iree-opt-data-tiling", "--iree-llvmcpu-target-cpu=generic"):
         assert iree_replay.replay("a.ireebundle", compile_flags=flag).verdict == "match"
+
+
+def test_a_culprit_that_only_the_replayed_build_has_is_named_through_another():
+    split = "--iree-dispatch-creation-split-matmul-reduction=4"
+    compiler = make_wrapper("compile", "element:dispatch_0")
+    report = iree_replay.replay(
+        record_layers("a.ireebundle"), compiler=compiler, compile_flags=split
+    )
+    assert blamed(report) == [(0, "replayed", True)]
+    assert report.dispatches[0].stands_for == report.replayed_only[0].id
+
+
+def test_the_next_command_keeps_the_tolerance():
+    compiler = make_wrapper("compile", "constant:softmax")
+    report = iree_replay.replay(record_layers("a.ireebundle"), compiler=compiler, atol=0)
+    assert report.tolerance == "atol 0" and " --atol=0 " in report.next_commands[0]
+
+
+def test_confirming_the_recorded_side_applies_no_flag_that_needs_consent(here):
+    flag, compiler = "iree-hal-dump-executable-sources-to", make_wrapper("compile", "nan:softmax")
+    path = record_layers(here / "a.ireebundle", flags=[f"--{flag}=dumped"], compiler=compiler)
+    shutil.rmtree("dumped")
+    # As if the installed compiler had made the fault, so that blame may rebuild that side.
+    path = edited(path, here / "b.ireebundle", lambda record: record.pop("custom_compiler", None))
+    report = iree_replay.replay(path, drop_flags=flag)
+    assert blamed(report) == [(1, "recorded", None)] and not (here / "dumped").exists()
+    assert flag in report.dispatches[1].explanation

@@ -327,3 +327,10 @@ def test_nothing_stays_patched_and_an_old_file_survives_a_block_that_fails_early
         load(COUNTER)["misspelt"]
     assert path.read_text() == "old"
     assert (rt.VmContext.invoke, rt.create_hal_module, create_hal_module) == before
+
+
+def test_a_run_on_two_devices_names_both(path):
+    with iree_replay.capture(path):
+        for device in ("local-task", "local-sync"):
+            load(IN_PLACE, device)
+    assert jobs.show(path).environment.device == "local-task, local-sync"

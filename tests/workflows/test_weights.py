@@ -95,3 +95,15 @@ def test_other_weights_are_named_in_a_diff_and_make_no_culprit(here):
     report = iree_replay.diff("a.ireebundle", "b.ireebundle")
     assert (report.verdict, report.culprits) == ("drift", [])
     assert "the weight w2" in report.dispatches[2].explanation
+
+
+def test_in_a_matrix_each_bundle_takes_only_its_own_weights(here):
+    record(save_irpa("w.irpa", WEIGHTS), parameter_policy="reference")
+    (here / "a.ireebundle").rename("referenced.ireebundle")
+    (here / "w.irpa").rename("moved.irpa")
+    record(layer_weights(seed=1))
+    save_irpa("other.irpa", layer_weights(seed=2))
+    done = cli("run", ".", "--parameters=model=moved.irpa", "--parameters=unused=other.irpa")
+    assert "2 match" in done.stdout
+    done = cli("run", ".", "--parameters=model=other.irpa", expect=2)
+    assert "1 match" in done.stdout and "is not the recorded weight" in done.stdout

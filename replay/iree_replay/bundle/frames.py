@@ -135,7 +135,7 @@ class FrameFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.size = os.fstat(descriptor).st_size
-        # The offsets of the frames whose payloads have passed their checksums.
+        # The offsets of the frames that have passed their checksums, and are slow to check again.
         self.sound: set[int] = set()
 
     def head(self, offset: int) -> Head:
@@ -173,7 +173,8 @@ class FrameFile:
             raise _unreadable(head.offset, error) from None
         if read != head.stored or xxhash.xxh3_64_intdigest(into.data) != head.checksum:
             raise DamagedBundleError(f"the frame at byte {head.offset} fails its checksum")
-        self.sound.add(head.offset)
+        if head.stored > 4096:
+            self.sound.add(head.offset)
         return into
 
     def scan(self) -> Iterator[Head | range]:

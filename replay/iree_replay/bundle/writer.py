@@ -33,7 +33,7 @@ from iree_replay.values.tensor import Bytes, Tensor, Value
 # A frame's codec, the parts of its payload, and its length.
 _Encoded: TypeAlias = tuple[int, list[Any], int]
 
-_QUEUE_BYTES = 32 << 20
+_QUEUE_BYTES = 96 << 20
 _BACKLOG_BYTES = 3 << 20
 # Dispatches share a frame until they are this many or this old, or have brought this many bytes.
 _BATCH_DISPATCHES = 256

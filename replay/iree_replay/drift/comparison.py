@@ -149,7 +149,7 @@ class Comparison:
             entries,
             self.dispatches.second_only,
         )
-        return wording.conclude(report)
+        return wording.conclude(report, tolerance)
 
     def _compare_calls(self) -> tuple[list[OutputReport], list[OutputReport]]:
         first, second = self.bundles

@@ -59,9 +59,12 @@ def failure_of(
         return Failure(side, status, message)
     if scope.end is not None:
         status, message = "failed", scope.end.error or message
-    where = (
-        f"{scope}{f' ({scope.begin.function})' * (scope.call is not None)}, {scope.key.run} build"
-    )
+    twins = [s for s in bundle.passes.get(UNTRACED, []) if s.identity == scope.identity]
+    both = scope.key.run == TRACED and any(twin.end and twin.end.error for twin in twins)
+    where = f"{scope}{f' ({scope.begin.function})' * (scope.call is not None)}, "
+    where += "both builds" if both else f"{scope.key.run} build"
+    if scope.key.run == TRACED and any(map(calls.succeeded, twins)):
+        message = f"{message.rstrip('.')}. The untraced build works; `--capture io` runs it alone"
     if scope.key.run != TRACED:
         return Failure(side, status, message, where)
     following = scope.first_id + scope.dispatch_count

@@ -54,6 +54,7 @@ class Case:
     wrong_side: WrongSide | None = None
     reproduces_alone: bool | None = None
     explanation: str | None = None
+    stands_for: int | None = None
     referee: RefereeReport = field(default_factory=RefereeReport)
     # One result as recorded, as replayed, and by the referee. At least two are there.
     evidence: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None
@@ -112,6 +113,7 @@ def describe(
         (case.own_error if case else None) or (difference if incoming is None else None),
         gain,
         case.explanation if case else None,
+        case.stands_for if case else None,
     )
 
 

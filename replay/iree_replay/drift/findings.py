@@ -97,6 +97,8 @@ class DispatchReport(Data):
     # How many times larger the relative error is in its results than in its operands.
     gain: float | None = None
     explanation: str | None = None
+    # The id in `replayed_only` of the guilty dispatch, if this one is a culprit in its place.
+    stands_for: int | None = None
 
 
 @dataclass(frozen=True)

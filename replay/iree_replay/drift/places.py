@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from iree_replay.bundle.reader import BundleReader, Execution
 from iree_replay.bundle.records import DeviceInfo
@@ -31,20 +32,20 @@ def source_line(bundle: BundleReader, execution: Execution) -> str | None:
 
 def side_of(bundle: BundleReader, path: str | None) -> Side:
     header = bundle.header
-    device = next((each.device for each in bundle.contexts.values()), None)
-    device = device or DeviceInfo(header.prepared_for or "")
+    devices = [each.device for each in bundle.contexts.values()]
+    devices = devices or [DeviceInfo(header.prepared_for or "")]
     programs = list(bundle.programs.values())
     compilers = (f"{p.compiler}{' (given with --compiler)' * p.custom_compiler}" for p in programs)
     return Side(
         path,
         header.description.title,
         header.created,
-        device.uri,
-        device.name,
-        device.driver_version,
-        device.software,
-        ", ".join(dict.fromkeys(program.backend for program in programs if program.backend)),
-        ", ".join(dict.fromkeys(filter(None, compilers))),
+        _listed(device.uri for device in devices),
+        _listed(device.name for device in devices),
+        _listed(device.driver_version for device in devices),
+        any(device.software for device in devices),
+        _listed(program.backend for program in programs),
+        _listed(compilers),
         header.environment.iree_runtime,
         list(dict.fromkeys(flag for program in programs for flag in program.flags)),
         list(header.runtime_flags),
@@ -52,3 +53,7 @@ def side_of(bundle: BundleReader, path: str | None) -> Side:
         header.environment.cpu,
         f"{header.environment.system} {header.environment.machine}".strip(),
     )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, names)))

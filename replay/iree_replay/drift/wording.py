@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from iree_replay.bundle.reader import BundleReader, Scope
 from iree_replay.drift.dispatches import Dispatches
 from iree_replay.drift.findings import DispatchReport, OutputReport, Report, SideName, Skipped
+from iree_replay.options import Tolerance
 
 OUTSIDE_KERNELS = "That points to scheduling, memory or the driver, not to a kernel's code."
 DIVIDED = (
@@ -113,9 +114,9 @@ def bundle_gaps(bundle: BundleReader, side: SideName) -> Iterator[Skipped]:
         yield Skipped(f"the dispatches of {where}", why)
 
 
-def conclude(report: Report) -> Report:
+def conclude(report: Report, tolerance: Tolerance) -> Report:
     return dataclasses.replace(
-        report, summary=_summary(report), next_commands=_next_commands(report)
+        report, summary=_summary(report), next_commands=_next_commands(report, tolerance)
     )
 
 
@@ -180,7 +181,7 @@ def _drift(report: Report) -> str:
     return "The outputs differ."
 
 
-def _next_commands(report: Report) -> list[str]:
+def _next_commands(report: Report, tolerance: Tolerance) -> list[str]:
     if report.verdict != "drift" or report.recorded.bundle is None:
         return []
     bundle = shlex.quote(report.recorded.bundle)
@@ -202,6 +203,7 @@ def _next_commands(report: Report) -> list[str]:
     kept = {flag.partition("=")[0] for flag in report.replayed.compile_flags}
     for name in (flag.partition("=")[0] for flag in report.recorded.compile_flags):
         options += f" {shlex.quote(f'--drop-flag={name}')}" * (name not in kept)
+    options += "".join(f" {flag}" for flag in tolerance.flags)
     options += " --compiler PATH" * ("--compiler" in report.replayed.compiler)
     if report.culprits:
         return [f"iree-replay extract {bundle} --dispatch {report.culprits[0]}{options} -o repro"]

@@ -89,7 +89,7 @@ class Supervisor:
         self._watchdog.communicate(b"end\n")
 
     def run(self, job: str, *arguments: object, python: str | None = None) -> Any:
-        """Calls `job`, such as `record_job:record` in this package, and returns or raises as it does."""
+        """Calls `job`, such as `record_job:record`, and returns or raises as it does."""
         self.milestone = None
         child, ours = (python is None and _take_early()) or _start(job.partition(":")[0], python)
         with ours:

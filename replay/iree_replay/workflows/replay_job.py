@@ -52,7 +52,7 @@ def open_recorded(path: Path, running: Running) -> BundleReader:
     problems = [each.unreplayable for each in recorded.contexts.values()]
     if problems and all(problems):
         raise UsageError(f"{path} cannot be replayed: {problems[0]}")
-    weights.relocate(recorded, running.parameters)
+    weights.relocate(recorded, running)
     devices.apply_flags(_runtime_flags(recorded, running))
     return recorded
 

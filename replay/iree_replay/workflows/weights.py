@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from iree_replay.bundle.frames import digest_of
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Parameter, Parameters
 from iree_replay.errors import UsageError
+from iree_replay.options import Running
 from iree_replay.runtime.parameters import Weight, Weights, load_weights
 
 
-def relocate(bundle: BundleReader, places: Sequence[tuple[str, str]]) -> None:
+def relocate(bundle: BundleReader, running: Running) -> None:
     """Points the bundle at other files, each of whose weights must be the recorded one."""
     scopes = sorted({each.scope for each in bundle.parameters.values()})
-    for scope, _ in places:
-        if scope not in scopes:
+    for scope, _ in running.parameters:
+        if scope not in scopes and not running.shared_parameters:
             held = ", ".join(map(repr, scopes)) or "none"
             raise UsageError(f"the bundle has no weights of scope {scope!r}; its scopes: {held}")
-    files = [load_weights(scope, path) for scope, path in places]
+    files = [load_weights(scope, path) for scope, path in running.parameters]
     for number, recorded in bundle.parameters.items():
         candidates = [each for each in files if each.scope == recorded.scope]
-        if candidates:
-            bundle.parameters[number] = _found(recorded, candidates)
-            bundle.blobs.refer(bundle.parameters[number])
+        try:
+            if candidates:
+                bundle.parameters[number] = _found(recorded, candidates)
+                bundle.blobs.refer(bundle.parameters[number])
+        except UsageError:
+            has_own = recorded.embedded or bundle.blobs.candidates(recorded)
+            if not (running.shared_parameters and has_own):
+                raise
 
 
 def stored_weights(bundle: BundleReader, recorded: Parameters) -> Weights:

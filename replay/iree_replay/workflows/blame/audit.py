@@ -230,6 +230,7 @@ def _convict_unpaired(parties: Parties, found: _Audit) -> None:
     ours, theirs = (found.results, None) if recorded else (None, found.results)
     parties.convict(case, ours, theirs, found.truth)
     case.own_error, case.wrong_side = found.distance, party.name
+    case.stands_for = None if recorded else maker.id
     _confirm(parties, case, found)
     case.explanation = f"The error comes from {origin}. {case.explanation}"
 

@@ -109,7 +109,9 @@ class Parties:
 
     def _as_recorded(self, name: SideName, bundle: BundleReader) -> Alone | str:
         """Only the same device and the same compiler can confirm what the bundle holds."""
-        info = next(iter(bundle.contexts.values())).device
+        info, *others = {context.device for context in bundle.contexts.values()}
+        if others:
+            return "its contexts ran on several devices"
         build = Build(trust_flags=self._job.running.build.trust_flags)
         here = self.comparison.bundles[1].header.environment
         try:

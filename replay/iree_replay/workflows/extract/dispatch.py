@@ -114,14 +114,7 @@ def _given(execution: Execution) -> object:
 
 
 def _twin(sides: Sides, entry: DispatchReport) -> Execution | None:
-    """A culprit that only the replayed build has is reported under its consumer's id."""
-    named = (
-        each.id
-        for each in sides.report.replayed_only
-        if entry.wrong_side == "replayed"
-        and f"dispatch {each.id}, {each.name}," in (entry.explanation or "")
-    )
-    ordinal = next(named, entry.replayed_id)
+    ordinal = entry.replayed_id if entry.stands_for is None else entry.stands_for
     return None if ordinal is None else sides.bundles["replayed"].execution(ordinal)
 
 

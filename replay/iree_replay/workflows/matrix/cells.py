@@ -77,7 +77,9 @@ def run_matrix(
 
     def run(at: int) -> tuple[int, Cell]:
         bundle, device = places[at]
-        running = dataclasses.replace(task.running, device=device)
+        running = dataclasses.replace(
+            task.running, device=device, shared_parameters=len(bundles) > 1
+        )
         own = dataclasses.replace(task, bundle=bundle.path, running=running)
         return at, run_cell(own, bundle.name, executor)
 
