@@ -16,6 +16,7 @@ COUNTER = PROGRAMS / "mutable_global_initializer.mlir"
 IN_PLACE = PROGRAMS / "inplace_output_arg.mlir"
 MATMUL = PROGRAMS / "async_coarse_fences.mlir"
 ASYNC = "--iree-execution-model=async-external"
+FAIL = '%no = arith.constant false\ncf.assert %no, "it fails"\n'
 ONES = np.ones(4, np.float32)
 SECOND = 10**9
 

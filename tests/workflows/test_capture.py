@@ -17,6 +17,7 @@ from iree_replay.workflows import jobs
 from tests.support import LAYERS, layer_weights, normal, save_safetensors
 from tests.workflows.applications import (
     COUNTER,
+    FAIL,
     IN_PLACE,
     MATMUL,
     ONES,
@@ -117,7 +118,7 @@ def test_a_source_that_computes_something_else_is_noticed(path, caplog):
 
 @pytest.mark.parametrize("live", [False, True])
 def test_a_failure_of_the_traced_build_alone_is_a_warning(path, caplog, live):
-    with iree_replay.capture(path, source=LIBRARY.replace("4xf32", "5xf32"), live=live):
+    with iree_replay.capture(path, source=LIBRARY.replace("return", FAIL + "return"), live=live):
         assert load(LIBRARY).twice(ONES).to_host()[0] == 2
     assert "only the traced build failed" in caplog.text
 

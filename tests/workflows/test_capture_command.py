@@ -15,6 +15,7 @@ from iree_replay.compiler import targets
 from iree_replay.compiler.tool import Compiler
 from iree_replay.workflows import jobs
 from tests.support import COMMAND, ROOT, cli, cli_json
+from tests.workflows.applications import FAIL
 from tools.plant_fault import make_wrapper
 
 SOURCE = """
@@ -193,7 +194,7 @@ with contextlib.suppress(RuntimeError):
 
 @pytest.mark.parametrize("live", [(), ("--live",)])
 def test_a_failure_of_the_traced_build_alone_is_the_commands_status(live):
-    Path("model.mlir").write_text(SOURCE.replace("4xf32", "5xf32"))
+    Path("model.mlir").write_text(SOURCE.replace("return", FAIL + "return", 1))
     done = cli(*line("", *TRACED, *live), expect=3)
     assert done.stdout == "[2. 2. 2. 2.]\n" and "only the traced build failed" in done.stderr
 

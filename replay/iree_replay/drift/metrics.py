@@ -91,16 +91,15 @@ def measure(a: Tensor, b: Tensor, rule: Rule, undefined: Mask | None = None) -> 
 def incomparable(type_: str, problem: str) -> Difference:
     return Difference(
         type_,
-        False,
-        False,
-        math.inf,
-        None,
-        math.inf,
-        None,
-        None,
-        None,
-        None,
-        math.inf,
+        identical=False,
+        within_tolerance=False,
+        max_abs_error=math.inf,
+        relative_l2=math.inf,
+        max_ulps=None,
+        cosine=None,
+        mismatched=None,
+        mismatched_share=None,
+        scaled_error=math.inf,
         problem=problem,
     )
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from iree_replay.bundle.reader import BundleReader, Scope
 from iree_replay.drift.dispatches import Dispatches
 from iree_replay.drift.findings import DispatchReport, OutputReport, Report, SideName, Skipped
+from iree_replay.drift.plural import count
 from iree_replay.options import Tolerance
 
 OUTSIDE_KERNELS = "That points to scheduling, memory or the driver, not to a kernel's code."
@@ -18,10 +19,6 @@ DIVIDED = (
 )
 # How many dispatches before the first that drifts are worth capturing with it.
 _LEAD_IN = 3
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{('es' if noun.endswith('ch') else 's') * (number != 1)}"
 
 
 def altered(operand: int, side: SideName) -> str:

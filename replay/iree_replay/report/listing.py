@@ -11,6 +11,7 @@ from iree_replay.drift.contents import (
     ScopeEntry,
     ValueEntry,
 )
+from iree_replay.drift.plural import count
 from iree_replay.report import phrases, terminal
 from iree_replay.report.text import Screen, clipped, duration, size
 
@@ -35,7 +36,7 @@ def write(contents: Contents, stream: TextIO) -> None:
         facts.append(("program", f"{each.file_name}{inside}"))
     for weights in contents.parameters:
         where = "embedded" if weights.embedded else f"by reference to {weights.path}"
-        held = f"{phrases.count(weights.count, 'tensor')}, {size(weights.bytes)}"
+        held = f"{count(weights.count, 'tensor')}, {size(weights.bytes)}"
         facts.append(("weights", f"scope {weights.scope!r}: {held}, {where}"))
     screen.table([fact for fact in facts if fact[1]])
     if contents.scopes:
@@ -97,8 +98,8 @@ def _findings(screen: Screen, contents: Contents) -> None:
 def _extent(contents: Contents) -> str:
     if contents.status == "prepared":
         return f"for {contents.environment.device}, {size(contents.size)}"
-    dispatches = f"{contents.dispatch_count:,} dispatch{'es' * (contents.dispatch_count != 1)}"
-    calls = phrases.count(contents.call_count, "call")
+    dispatches = count(contents.dispatch_count, "dispatch")
+    calls = count(contents.call_count, "call")
     return f"{contents.status}, {calls}, {dispatches}, {size(contents.size)}"
 
 
@@ -113,19 +114,12 @@ def _scope(scope: ScopeEntry) -> list[str]:
         arguments, results = (
             ", ".join(map(_value, each)) for each in (scope.arguments, scope.results)
         )
-        text += clipped(
-            f"{scope.function}({arguments})", 100
-        ) + f" -> {clipped(results, 60)}" * bool(results)
+        text += clipped(f"{scope.function}({arguments})", 100)
+        text += f" -> {clipped(results, 60)}" * bool(results)
     if scope.changed_arguments:
         text += f", changes argument {phrases.ids(scope.changed_arguments)}"
-    took = (
-        "failed"
-        if scope.error
-        else "in flight"
-        if scope.seconds is None
-        else duration(scope.seconds)
-    )
-    return [_place(scope), str(scope.dispatches), took, text]
+    took = "in flight" if scope.seconds is None else duration(scope.seconds)
+    return [_place(scope), str(scope.dispatches), "failed" if scope.error else took, text]
 
 
 def _value(value: ValueEntry) -> str:

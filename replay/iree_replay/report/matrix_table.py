@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from iree_replay.drift.matrix import Cell, Matrix
+from iree_replay.drift.plural import count
 from iree_replay.report import phrases
 from iree_replay.report.terminal import COLOURS
 from iree_replay.report.text import printable
@@ -45,7 +46,7 @@ def _causes(matrix: Matrix) -> list[Text]:
             groups[cell.summary if cell.report is None else id(cell)].append(cell)
     lines = []
     for cell, *others in groups.values():
-        more = f" and {phrases.count(len(others), 'more cell')}" * bool(others)
+        more = f" and {count(len(others), 'more cell')}" * bool(others)
         place = cell.report and cell.report.kernels and cell.report.kernels[0].location
         cause = (
             f"{phrases.cause(cell)}{f' at {place}' * bool(place)}" if cell.report else cell.summary

@@ -14,6 +14,7 @@ from iree_replay.drift.findings import (
     Report,
 )
 from iree_replay.drift.matrix import VERDICTS, Cell, Matrix
+from iree_replay.drift.plural import count
 
 _LISTED = 4
 
@@ -31,10 +32,6 @@ def share(value: float | None) -> str:
     if value is None:
         return "-"
     return "<0.1%" if 0 < value < 0.001 else f"{round(100 * value, 1):g}%"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def ids(listed: list[int]) -> str:

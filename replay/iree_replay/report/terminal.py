@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from typing import TextIO, get_args
 
@@ -106,11 +107,7 @@ def _output(output: OutputReport) -> list[str]:
         *start,
         f"{number(d.max_abs_error)} at {d.position or []}",
         number(d.relative_l2),
-        "-"
-        if d.max_ulps is None
-        else f"{d.max_ulps:,}"
-        if d.max_ulps < 1e6
-        else number(d.max_ulps),
+        f"{d.max_ulps:,}" if d.max_ulps is not None and d.max_ulps < 1e6 else number(d.max_ulps),
         "-" if d.cosine is None else f"{d.cosine:.6f}",
         phrases.share(d.mismatched_share) + moved,
     ]
@@ -151,7 +148,7 @@ def _error(entry: DispatchReport) -> float:
 def _bars(errors: list[float]) -> str:
     columns = min(len(errors), _BAR_COLUMNS)
     edges = [at * len(errors) // columns for at in range(columns + 1)]
-    peaks = (max(errors[start:stop]) for start, stop in zip(edges, edges[1:], strict=False))  # noqa: RUF007
+    peaks = (max(errors[start:stop]) for start, stop in itertools.pairwise(edges))
     top = len(_BARS) - 1
     return "".join(
         _BARS[round(min(top, max(0, top + math.log10(peak))))] if peak else " " for peak in peaks

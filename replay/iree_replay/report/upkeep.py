@@ -6,7 +6,7 @@ from typing import TextIO
 
 from iree_replay.bundle.recover import Recovery
 from iree_replay.bundle.verify import Verification
-from iree_replay.drift.wording import count
+from iree_replay.drift.plural import count
 from iree_replay.report.text import Screen, size
 
 

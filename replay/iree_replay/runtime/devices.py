@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _ADVICE = {
 _allocators: list[str] = []
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Device:
     hal: Any
     info: DeviceInfo
@@ -46,21 +47,33 @@ def apply_flags(flags: Sequence[str]) -> None:
 @functools.cache
 def open_device(uri: str) -> Device:
     instance()
-    name = uri.partition(":")[0]
-    if name not in driver_names():
+    if uri.partition(":")[0] not in driver_names():
         raise DeviceError(
             f"unknown device {uri!r}; use one of {', '.join(driver_names())}, or a URI that "
             "`iree-replay devices` lists"
         )
+    return Device(_create(uri), describe(uri))
+
+
+def reopen(device: Device) -> None:
+    """Works around a fault of IREE's: a context's weights are freed only with its device.
+
+    No buffer of the device may be in use, since releasing one later would crash.
+    """
+    gc.collect()
+    device.hal = None
+    device.hal = _create(device.info.uri)
+
+
+def _create(uri: str) -> Any:
     try:
-        hal = rt.get_driver(uri).create_device_by_uri(uri, allocators=_allocators or None)
+        return rt.get_driver(uri).create_device_by_uri(uri, allocators=_allocators or None)
     except FAILURES as error:
-        advice = _ADVICE.get(name, "check the URI and the runtime flags")
+        advice = _ADVICE.get(uri.partition(":")[0], "check the URI and the runtime flags")
         raise DeviceError(
             f"cannot open the device {uri}: {brief(error)}; {advice}. "
             "`iree-replay devices` lists those that work"
         ) from None
-    return Device(hal, describe(uri))
 
 
 def adopt(hal: Any, uri: str | None = None) -> Device:

@@ -131,8 +131,11 @@ class Live:
         self._sessions.append(session)
         return session
 
-    def complete(self, repeat: int = 1) -> None:
-        """Ends the live pass, then repeats its calls on the other builds."""
+    def complete(self, repeat: int = 1, *, own_device: bool = False) -> None:
+        """Ends the live pass, then repeats its calls on the other builds.
+
+        `own_device` promises that nobody else holds a buffer of the device.
+        """
         while self._sessions:
             self._sessions.pop(0).close()
         if self._run is None or self.recording.journal.in_flight:
@@ -144,7 +147,10 @@ class Live:
                 linked = len(journal.modules) > 1
                 return poisoned(journal.modules[number], uri, self._build, journal.capture, linked)
 
-            passes.run_passes(journal, source, done=[self._run], repeat=repeat, poison=poison)
+            device = self.device if own_device else None
+            passes.run_passes(
+                journal, source, done=[self._run], repeat=repeat, poison=poison, own_device=device
+            )
 
 
 def poisoned(

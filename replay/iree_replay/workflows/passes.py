@@ -8,6 +8,7 @@ from iree_replay.bundle.reader import BundleReader, Scope
 from iree_replay.bundle.records import POISONED, TRACED, UNTRACED, Pass, Variant, tensors_in
 from iree_replay.compiler.build import Module
 from iree_replay.errors import CompileError, DamagedBundleError, ProgramError
+from iree_replay.runtime.devices import Device, reopen
 from iree_replay.workflows import progress
 from iree_replay.workflows.carry import Carry
 from iree_replay.workflows.journal import Journal
@@ -64,16 +65,29 @@ def run_passes(
     done: Sequence[Pass] = (),
     repeat: int = 1,
     poison: Callable[[int], bytes | None] = lambda program: None,
+    own_device: Device | None = None,
 ) -> None:
     """Runs every pass that is not `done`. A failure ends its pass, and the journal keeps it.
 
     `poison` gives a program's poisoned binary, and is asked only if that pass is needed.
+    `own_device`, which nobody else may be using, is opened anew for each pass.
     """
+    used = bool(done)
+
+    def start(run: Pass) -> None:
+        nonlocal used
+        # After a failure, work may be in flight, and closing the device would wait for it.
+        if own_device is not None and used and journal.failure is None:
+            with progress.on_device():
+                reopen(own_device)
+        used = True
+        run_pass(journal, source, source.live, run)
+
     variants = variants_of(journal.modules, journal.capture.level)
     for run in (Pass(variant, number) for number in range(repeat) for variant in variants):
         try:
             if run not in done:
-                run_pass(journal, source, source.live, run)
+                start(run)
         except ProgramError as error:
             journal.failure = journal.failure or str(error)
     undefined = [
@@ -86,7 +100,7 @@ def run_passes(
                 if "poisoned" not in module.binaries and (binary := poison(number)):
                     module.binaries["poisoned"] = binary
             if any("poisoned" in journal.modules[number].binaries for number in undefined):
-                run_pass(journal, source, source.live, POISONED)
+                start(POISONED)
         except (CompileError, ProgramError) as error:
             journal.note(f"cannot tell which elements are undefined: {str(error).splitlines()[0]}")
 

@@ -46,7 +46,7 @@ def record(path: Path, invocation: Invocation, running: Running, keeping: Keepin
         outputs.check_outputs(invocation.outputs, len(entry.signature.results), force=keeping.force)
         live = Live(recording, device, build, keeping.parameter_policy)
         _call(live, linked, entry, invocation)
-        live.complete(running.repeat)
+        live.complete(running.repeat, own_device=True)
     with BundleReader(path) as bundle:
         printed = _write_outputs(bundle, invocation)
         statistics = devices.allocator_statistics(device) if invocation.print_statistics else ""

@@ -213,10 +213,6 @@ class _Relay:
 
 
 def _listed(programs: object) -> list[object]:
-    return (
-        []
-        if programs is None
-        else list(programs)
-        if isinstance(programs, list | tuple)
-        else [programs]
-    )
+    if isinstance(programs, list | tuple):
+        return list(programs)
+    return [] if programs is None else [programs]

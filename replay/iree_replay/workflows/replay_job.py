@@ -116,7 +116,9 @@ def _replay(job: Replay, recorded: BundleReader) -> None:
         def poison(number: int) -> bytes | None:
             return poisoned(modules[number], uri, build, header.capture, len(modules) > 1)
 
-        passes.run_passes(journal, recorded, repeat=job.running.repeat, poison=poison)
+        passes.run_passes(
+            journal, recorded, repeat=job.running.repeat, poison=poison, own_device=device
+        )
 
 
 def _copy_expectations(recorded: BundleReader, journal: Journal) -> None:

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from iree_replay.bundle.reader import BundleReader, Execution
 from iree_replay.bundle.records import Digest, Program, TensorRef
 from iree_replay.compiler.build import Builder
+from iree_replay.drift.plural import count
 from iree_replay.errors import CompileError, DamagedBundleError, Error, UsageError
 from iree_replay.runtime import transfer
 from iree_replay.runtime.devices import Device
@@ -105,9 +106,7 @@ class Alone:
             if each.record.program is not None and _key(each) not in self._functions:
                 wanted[each.record.program].setdefault(_key(each), each.record.position)
         for number, positions in wanted.items():
-            progress.step(
-                f"Building {len(positions)} kernel{'s' * (len(positions) > 1)}: {self.label}"
-            )
+            progress.step(f"Building {count(len(positions), 'kernel')}: {self.label}")
             program = self._bundle.program(number)
             if program.flow is None:
                 raise DamagedBundleError(f"the flow IR of {program.name} is missing")

@@ -17,8 +17,8 @@ from iree_replay.drift import inference, ruling
 from iree_replay.drift.dispatches import Case
 from iree_replay.drift.findings import Difference, RefereeReport, Skipped
 from iree_replay.drift.metrics import severity
+from iree_replay.drift.plural import count
 from iree_replay.drift.tolerance import CAP, own_allowance
-from iree_replay.drift.wording import count
 from iree_replay.options import Tolerance
 from iree_replay.values.tensor import Tensor
 from iree_replay.workflows import progress
