@@ -135,7 +135,8 @@ def commands(model: Model, polygraphy: str | None) -> Iterator[Row]:
     largest = max(
         sum(r.element.byte_length(r.size) for r in each.operands + each.results) for each in records
     )
-    for name, cost in (("record", record), ("run", run)):
+    repeated = once(OURS, "record", *line, "--repeat=3", "-o", "repeated.ireebundle")
+    for name, cost in (("record", record), ("record --repeat 3", repeated), ("run", run)):
         over = f"{(cost.memory - plain.memory) / MIB:+.0f} MiB; "
         over += f"the largest dispatch is {largest / MIB:.0f}"
         yield (

@@ -1,4 +1,4 @@
-"""Bundles of format 1, as they were written. Every later version must read and replay them."""
+"""What every later version must keep: the interface, and bundles of format 1 as written."""
 
 import hashlib
 import platform
@@ -10,6 +10,7 @@ import iree_replay
 from iree_replay.bundle.verify import verify
 from tests.bundle import test_specification as specification
 from tests.support import DEVICES, GOLDEN, cli, cli_json, statuses
+from tools.interface import interface
 
 SHA256 = {
     "crashed": "d6de620621dea8ff",
@@ -23,6 +24,12 @@ WEIGHT = np.arange(64).reshape(8, 8) % 5
 
 def golden(name):
     return GOLDEN / f"{name}.ireebundle"
+
+
+def test_all_of_the_released_interface_is_still_there():
+    released, present = (GOLDEN.parent / "interface.txt").read_text().splitlines(), interface()
+    assert set(released) - set(present) == set(), "this breaks programs that use a release"
+    assert released == present, "if the additions are for good, see tools/interface.py"
 
 
 def test_no_golden_bundle_has_changed():

@@ -25,6 +25,7 @@ class Recovery:
     calls: int
     dispatches: int
     lost: tuple[str, ...]
+    schema: int = 1
 
 
 def seal(path: Path, ending: r.Ending) -> None:

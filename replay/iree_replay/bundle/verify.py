@@ -35,6 +35,7 @@ class Verification:
     calls: int
     dispatches: int
     status: str | None
+    schema: int = 1
 
 
 def verify(path: Path) -> Verification:

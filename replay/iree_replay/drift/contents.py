@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from iree_replay.drift.findings import (
+    SCHEMA,
     Data,
     Failure,
     FlakyReport,
@@ -132,3 +133,4 @@ class DispatchDetail(Data):
     dispatch: DispatchEntry
     source_line: str | None
     ir: str | None
+    schema: int = SCHEMA
