@@ -98,8 +98,11 @@ class Capture:
         calls: str | Iterable[str],
         trace_operands: bool,
     ) -> Capture:
-        """From the Python API's arguments, where ranges are text."""
-        ids, numbers = (tuple(map(Span.parse, several(each))) for each in (dispatches, calls))
+        """From a user's arguments, where ranges are text, such as `3,7-12`."""
+        ids, numbers = (
+            tuple(Span.parse(part) for text in several(each) for part in text.split(","))
+            for each in (dispatches, calls)
+        )
         return Capture(level, several(kernels), ids, numbers, trace_operands)
 
     @property

@@ -28,7 +28,7 @@ def recovered(path):
     reader = BundleReader(out)
     assert recovery.lost
     assert [note.incomplete for note in reader.notes] == [True] * len(recovery.lost)
-    assert recovery.dispatches == reader.dispatch_count
+    assert recovery.dispatch_count == reader.dispatch_count
     return reader
 
 

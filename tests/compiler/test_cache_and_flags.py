@@ -2,7 +2,7 @@ import concurrent.futures
 
 import pytest
 
-from iree_replay.compiler import cache, flags, targets
+from iree_replay.compiler import cache, flags, targets, tool
 from iree_replay.compiler.tool import Compiler
 from iree_replay.errors import UsageError
 from iree_replay.options import Build
@@ -67,3 +67,15 @@ def test_target_flags_apply_to_their_own_target_and_program_flags_to_all():
     assert targets.choose("vulkan://0", given).own == (given[0], given[2])
     assert targets.choose("local-sync", given).own == (given[1], given[2])
     assert "--iree-llvmcpu-target-cpu=host" in targets.choose("local-task", given[2:]).flags
+
+
+def test_a_space_in_the_path_of_the_compiler_or_of_the_scratch_folder_is_harmless(
+    tmp_path, monkeypatch
+):
+    (folder := tmp_path / "new user").mkdir()
+    (folder / "compiler").symlink_to(tool.installed_package())
+    monkeypatch.setattr(tool, "installed_package", lambda: folder / "compiler")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("IREE_REPLAY_CACHE", str(folder))
+    flags = targets.choose("local-task", []).flags
+    assert tool.Compiler().compile(LAYERS.read_bytes(), "layers.mlir", flags)

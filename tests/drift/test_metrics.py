@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iree_replay.drift.metrics import measure
+from iree_replay.bundle.records import TensorRef
+from iree_replay.bundle.statistics import summarize
+from iree_replay.drift.metrics import measure, measure_stored
 from iree_replay.drift.tolerance import Rule, rule_for
 from iree_replay.options import Tolerance
 from iree_replay.values.elements import ElementType
@@ -99,6 +101,37 @@ def test_neighbouring_floats_are_one_ulp_apart_even_across_zero():
     tiny = np.finfo(np.float32).smallest_subnormal
     assert default(tensor([1.0]), tensor([np.nextafter(np.float32(1), 2)])).max_ulps == 1
     assert default(tensor([tiny]), tensor([-tiny])).max_ulps == 2
+
+
+@pytest.mark.parametrize("name", ["f4E2M1FN", "f8E8M0FNU", "f8E5M2", "f8E4M3FNUZ", "f16", "bf16"])
+def test_ulps_count_the_values_that_lie_between(name):
+    element = ElementType.parse(name)
+    bits = np.arange(1 << element.bits).astype(f"u{element.dtype.itemsize}")
+    with np.errstate(invalid="ignore"):
+        ladder = np.unique(bits.view(element.dtype).astype(np.float64))
+    ladder = ladder[np.isfinite(ladder)]
+    for ours, theirs in np.random.default_rng(0).integers(0, ladder.size, (40, 2, 3)):
+        found = default(tensor(ladder[ours], name), tensor(ladder[theirs], name))
+        assert found.max_ulps == abs(ours - theirs).max()
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "mask"),
+    [("f32", 1, -1e9), ("f16", 1, -6e4), ("f64", 1e200, 0), ("f64", 1e-200, 0)],
+)
+def test_statistics_see_an_error_beside_a_mask_and_at_any_magnitude(name, unit, mask):
+    def estimate(values):
+        pair = (tensor(unit * each + masks, name) for each in (right, values))
+        refs = [
+            TensorRef(t.element, t.shape, t.data.tobytes(), summarize(t, detailed=True), kept=False)
+            for t in pair
+        ]
+        rule = rule_for(Tolerance(), refs[0].element)
+        return measure_stored((None, refs[0]), (None, refs[1]), rule)
+
+    right, masks = np.random.default_rng(0).standard_normal(256), np.repeat([0, mask], 128)
+    assert estimate(right * (1 + ElementType.parse(name).epsilon)).within_tolerance
+    assert not estimate(right + np.eye(256)[7]).within_tolerance
 
 
 def test_zeros_against_values_give_a_relative_error_of_one_not_an_absurd_one():

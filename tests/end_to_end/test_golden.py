@@ -50,7 +50,7 @@ def test_no_golden_bundle_has_changed():
 def test_each_is_read_whole_by_the_package_and_from_the_text(name, status, calls, dispatches):
     found = verify(golden(name))
     assert found.problems == ()
-    assert (found.status, found.calls, found.dispatches) == (status, calls, dispatches)
+    assert (found.status, found.call_count, found.dispatch_count) == (status, calls, dispatches)
     second = specification.Bundle(golden(name))
     assert second.metadata["ending"]["status"] == status
     assert sum(len(scope["dispatches"]) for scope in second.scopes.values()) == dispatches

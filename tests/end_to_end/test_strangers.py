@@ -64,7 +64,7 @@ def test_reading_commands_need_no_iree_and_start_no_process():
         ["diff", path, GOLDEN / "vulkan.ireebundle", "--html", "a.html"],
         ["verify", path],
         ["recover", path, "-o", "recovered"],
-        ["trim", path, "--calls", 1, "--capture", "stats", "-o", "trimmed"],
+        ["trim", path, "--first-calls", 1, "--capture", "stats", "-o", "trimmed"],
     )
     assert codes == ["0"] * 6
 
@@ -136,7 +136,14 @@ def test_referenced_weights_are_used_only_if_they_are_the_recorded_ones():
 
 
 def test_a_trimmed_bundle_replays_and_takes_a_description():
-    line = "--calls=2", "--capture=stats", "--title=Two", "--label=short", "-o", "a.ireebundle"
+    line = (
+        "--first-calls=2",
+        "--capture=stats",
+        "--title=Two",
+        "--label=short",
+        "-o",
+        "a.ireebundle",
+    )
     trimmed = cli_json("trim", FULL, *line)
     assert (trimmed["title"], trimmed["call_count"]) == ("Two", 2) and "short" in trimmed["labels"]
     assert len(cli_json("run", "a.ireebundle")["outputs"]) == 2
@@ -169,7 +176,7 @@ def test_names_stay_text_in_the_terminal_on_the_page_and_in_paths(here, monkeypa
         ["show", path, "--all"],
         ["show", path, "--dispatch", 1],
         ["diff", path, FULL, "--html", "a.html", "--junit", "a.xml", "--markdown", "a.md"],
-        ["trim", path, "-o", "trimmed", "--calls", 1],
+        ["trim", path, "-o", "trimmed", "--first-calls", 1],
     )
     assert codes == ["0", "0", "4", "0"]
     assert_is_text(output)

@@ -33,7 +33,7 @@ def kept(path):
     ("options", "ids"),
     [
         ({"kernels": "softmax"}, [1, 4, 7]),
-        ({"dispatches": ["2-3", "8-"]}, [2, 3, 8]),
+        ({"dispatches": ["2,3", "8-"]}, [2, 3, 8]),
         ({"calls": "1"}, [3, 4, 5]),
         ({"calls": "1-", "kernels": "matmul", "capture": "stats"}, [3, 5, 6, 8]),
         ({"capture": "stats"}, []),
@@ -98,10 +98,10 @@ def test_stats_from_python_share_traces_and_hold_the_same_dispatches(device):
         assert {each.status for each in report.dispatches} == {"identical"}
 
 
-def test_a_failure_under_shared_traces_names_no_dispatch_as_the_next():
+def test_a_failure_under_shared_traces_is_placed_only_by_its_replay():
     with iree_replay.Recorder("a.ireebundle", capture="stats") as recorder:
         model = recorder.load(PROGRAMS / "asserts_positive.mlir")
         with pytest.raises(iree_replay.ProgramError):
             model.main(-np.ones(4, np.float32))
-    failure = iree_replay.replay("a.ireebundle").failures[-1]
-    assert failure.maybe_lost and failure.in_flight is None
+    recorded, replayed = iree_replay.replay("a.ireebundle").failures
+    assert recorded.maybe_lost and recorded.in_flight is None and not replayed.maybe_lost

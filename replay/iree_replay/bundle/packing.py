@@ -217,7 +217,7 @@ def _decoder(kind: Any) -> _Decoder:
 def _record_decoder(kind: Any) -> _Decoder:
     hints = typing.get_type_hints(kind, localns={"Stored": _Stored})
     fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
-    if kind is records.Statistics:
+    if "sketch" in fields:
         fields["sketch"], hints["sketch"] = _sketch, None
 
     def decode(value: Any) -> Any:

@@ -32,6 +32,16 @@ UNTRACED, TRACED, POISONED = Pass("untraced"), Pass("traced"), Pass("poisoned")
 
 
 @dataclass(frozen=True, slots=True)
+class Unmasked:
+    """A tensor in brief, without the huge values of a mask, which would drown the others."""
+
+    minimum: float
+    maximum: float
+    rms: float
+    sketch: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Statistics:
     """A tensor in brief. All but the counts describe its finite elements only."""
 
@@ -44,6 +54,7 @@ class Statistics:
     mean: float | None = None
     rms: float | None = None
     sketch: bytes = b""
+    unmasked: Unmasked | None = None
 
 
 @dataclass(frozen=True, slots=True)

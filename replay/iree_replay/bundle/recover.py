@@ -22,8 +22,8 @@ from iree_replay.errors import DamagedBundleError
 class Recovery:
     """What the new bundle holds, and what the old one lost."""
 
-    calls: int
-    dispatches: int
+    call_count: int
+    dispatch_count: int
     lost: tuple[str, ...]
     schema: int = 1
 

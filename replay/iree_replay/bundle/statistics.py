@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iree_replay.bundle.records import Statistics
+from iree_replay.bundle import masks
+from iree_replay.bundle.records import Statistics, Unmasked
 from iree_replay.values.tensor import Tensor
 
 SKETCH_BUCKETS = 31  # A prime, so that no usual row length sends a column to one bucket.
@@ -28,7 +29,7 @@ def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
     """The range and the non-finite elements; if `detailed`, also moments and a sketch."""
     values = components(tensor.array)
     parts = 2 if tensor.element.is_complex else 1
-    low, high, squares = math.inf, -math.inf, 0.0
+    low, high, norm = math.inf, -math.inf, 0.0
     nans = infinities = 0
     first_nan = first_infinity = None
     # The sketch, and under it the plain sums of its buckets.
@@ -52,10 +53,12 @@ def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
             block = np.where(finite, block, 0)
         low, high = min(low, least), max(high, most)
         if detailed:
-            # Squares stay within f32's range only for ordinary magnitudes.
-            if block.dtype != np.float32 or not 1e-12 < max(-least, most) < 1e12:
-                block = block.astype(np.float64)
-            squares += float(np.dot(block, block))
+            scaled, unit, peak = block, 1.0, max(-least, most)
+            # Squares stay within range only for ordinary magnitudes.
+            if block.dtype != np.float32 or not 1e-12 < peak < 1e12:
+                block, unit = block.astype(np.float64), peak if peak > 0 else 1.0
+                scaled = block / unit
+            norm = math.hypot(norm, unit * math.sqrt(np.dot(scaled, scaled)))
             sums += _project(block, start // _BLOCK)
     if low > high:
         low = high = 0.0
@@ -63,8 +66,18 @@ def summarize(tensor: Tensor, *, detailed: bool = False) -> Statistics:
         return Statistics(low, high, nans, infinities, first_nan, first_infinity)
     count = max(1, values.size - nans - infinities)
     mean, sketch = sum(sums[1].tolist()) / count, sums[0].astype("<f8").tobytes()
-    moments = mean, math.sqrt(squares / count), sketch
-    return Statistics(low, high, nans, infinities, first_nan, first_infinity, *moments)
+    huge = tensor.element.is_float and max(-low, high) >= masks.HUGE
+    details = mean, norm / math.sqrt(count), sketch, _unmasked(values) if huge else None
+    return Statistics(low, high, nans, infinities, first_nan, first_infinity, *details)
+
+
+def _unmasked(values: NDArray[Any]) -> Unmasked | None:
+    rms, floor = masks.unmasked_extent(values)
+    if floor is None:
+        return None
+    rest = np.concatenate([np.where(abs(each) < floor, each, 0) for each in masks.chunks(values)])
+    found = summarize(Tensor.from_array(rest), detailed=True)
+    return Unmasked(found.minimum, found.maximum, rms, found.sketch)
 
 
 def _project(block: NDArray[Any], number: int) -> NDArray[Any]:

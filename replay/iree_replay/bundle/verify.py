@@ -32,8 +32,8 @@ class Verification:
     size: int
     frames: int
     blobs: int
-    calls: int
-    dispatches: int
+    call_count: int
+    dispatch_count: int
     status: str | None
     schema: int = 1
 
@@ -69,8 +69,8 @@ def verify(path: Path) -> Verification:
         size=path.stat().st_size,
         frames=check.frames,
         blobs=len(check.lengths) - 1,
-        calls=check.calls,
-        dispatches=check.dispatches,
+        call_count=check.calls,
+        dispatch_count=check.dispatches,
         status=check.status,
     )
 

@@ -21,7 +21,6 @@ from iree_replay.options import (
     Level,
     ParameterPolicy,
     Preset,
-    Span,
     Tolerance,
 )
 from iree_replay.runtime.flags import is_runtime_flag
@@ -179,11 +178,7 @@ def _keeping(
     label: tuple[str, ...],
     unbuffered: bool,
 ) -> Keeping:
-    ids, numbers = (
-        tuple(Span.parse(part) for text in each for part in text.split(","))
-        for each in (dispatches, calls)
-    )
-    kept = Capture(capture, kernels, ids, numbers, trace_operands)
+    kept = Capture.parse(capture, kernels, dispatches, calls, trace_operands)
     force = click.get_current_context().params["force"]
     return Keeping(kept, _description(title, notes, label), parameter_policy, unbuffered, force)
 

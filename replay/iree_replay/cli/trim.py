@@ -14,7 +14,7 @@ from iree_replay.workflows import jobs
 @click.command("trim")
 @click.argument("original", type=shared.FILE)
 @shared.destination
-@click.option("--calls", type=int, metavar="N", help="Keep the first N calls.")
+@click.option("--first-calls", "calls", type=int, metavar="N", help="Keep the first N calls.")
 @click.option("--capture", type=shared.choice(Level), help="Lower the capture level.")
 @click.option(
     "--parameter-policy",
@@ -39,7 +39,7 @@ def command(
     """Make a smaller bundle that still replays, executing nothing.
 
     \b
-      iree-replay trim long.ireebundle --calls 3 --parameter-policy reference -o short.ireebundle
+      iree-replay trim long.ireebundle --first-calls 3 --capture stats -o short.ireebundle
     """
     from iree_replay.bundle.trim import trim
 

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -31,6 +32,16 @@ def installed_package() -> Path | None:
     except ImportError:
         return None
     return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def environment() -> dict[str, str]:
+    """Works around a fault of IREE's: it hands its linker's paths to a shell unquoted."""
+    variables, linker = dict(os.environ), f"{installed_package()}/_mlir_libs/iree-lld"
+    if shlex.quote(linker) != linker:
+        variables.setdefault("IREE_LLVM_EMBEDDED_LINKER_PATH", shlex.quote(linker))
+    if shlex.quote(scratch := variables.get("TMPDIR", "/")) != scratch:
+        del variables["TMPDIR"]
+    return variables
 
 
 class Compiler:
@@ -106,8 +117,9 @@ class Compiler:
 
     def _run(self, arguments: list[str]) -> subprocess.CompletedProcess[bytes]:
         try:
+            command = [str(self.path), *arguments]
             return subprocess.run(
-                [self.path, *arguments], stdin=subprocess.DEVNULL, capture_output=True
+                command, stdin=subprocess.DEVNULL, capture_output=True, env=environment()
             )
         except OSError as error:
             raise CompileError(f"cannot run the compiler {self.path}: {error.strerror}") from None

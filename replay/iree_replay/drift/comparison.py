@@ -169,7 +169,7 @@ class Comparison:
                     outputs += self._compare_call(scope, other)
             except DamagedBundleError as error:
                 missing[str(error)].append(scope)
-        missing["only the second side has it"] += theirs.values()
+        missing["only the replayed side has it"] += theirs.values()
         for reason, scopes in missing.items():
             if scopes:
                 more = f" and {len(scopes) - 1} more" * (len(scopes) > 1)
@@ -179,7 +179,7 @@ class Comparison:
     def _obstacle(self, scope: Scope, other: Scope | None) -> str | None:
         if other is None:
             problem = self.bundles[0].context(scope.key.context).unreplayable
-            return problem or "the second side did not get to it"
+            return problem or "the replayed side did not get to it"
         if scope.begin.function != other.begin.function:
             return f"one side calls {scope.begin.function}, the other {other.begin.function}"
         for each, side in zip((scope, other), SIDES, strict=True):

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from iree_replay.bundle.masks import magnitude
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.statistics import components
 from iree_replay.drift.dispatches import Case
 from iree_replay.drift.findings import Element, ErrorMap, KernelReport
-from iree_replay.drift.metrics import magnitude, measure, severity
+from iree_replay.drift.metrics import measure, severity
 from iree_replay.drift.places import source_line
 from iree_replay.drift.tolerance import Rule
 from iree_replay.values.tensor import Tensor

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from iree_replay.bundle.masks import CHUNK, chunks, magnitude
 from iree_replay.bundle.reader import BundleReader
-from iree_replay.bundle.records import Statistics, TensorRef
+from iree_replay.bundle.records import Statistics, TensorRef, Unmasked
 from iree_replay.bundle.statistics import components, summarize
 from iree_replay.drift.findings import Difference
 from iree_replay.drift.tolerance import Rule
@@ -20,9 +21,6 @@ from iree_replay.values.tensor import Tensor
 
 Mask = NDArray[np.bool_]
 
-_CHUNK = 1 << 16
-# Values from 2**13 up, with no others in the six binades below them, are an attention mask's.
-_HUGE_BINADE, _GAP_BINADES = 13, 6
 # The root mean square of a sketch's weights.
 _SKETCH_GAIN = math.sqrt(13 / 12)
 
@@ -109,27 +107,6 @@ def severity(difference: Difference) -> tuple[bool, float, bool]:
     return not difference.within_tolerance, difference.scaled_error, not difference.identical
 
 
-def magnitude(values: NDArray[Any]) -> float:
-    """The root mean square of the finite values, leaving out the huge ones of a mask."""
-    with np.errstate(all="ignore"):
-        squares = sum(float(np.dot(chunk, chunk)) for chunk in _working(values))
-        if 1e-30 < squares < 4.0**_HUGE_BINADE:
-            return math.sqrt(squares / values.size)
-        counts, sums = np.zeros(2200), np.zeros(2200)
-        for chunk in _working(values):
-            fractions, binades = np.frexp(chunk[np.isfinite(chunk)])
-            binades = np.where(fractions == 0, 0, binades + 1100)
-            counts += np.bincount(binades, minlength=2200)
-            sums += np.bincount(binades, fractions * fractions, minlength=2200)
-        used = np.flatnonzero(counts)
-        gaps = np.flatnonzero((np.diff(used) > _GAP_BINADES) & (used[1:] > 1100 + _HUGE_BINADE))
-        used = used[: gaps[0] + 1] if gaps.size else used
-        if not used.size:
-            return 0.0
-        mean = np.ldexp(sums[used], 2 * (used - used[-1])).sum() / counts[used].sum()
-        return float(np.ldexp(math.sqrt(mean), used[-1] - 1100))
-
-
 @dataclass
 class _Totals:
     # Sums of squares.
@@ -156,18 +133,12 @@ def _identical(type_: str, tolerance: float | None, nans: int, infinities: int) 
     return Difference(type_, tolerance=tolerance, nans=(nans,) * 2, infinities=(infinities,) * 2)
 
 
-def _working(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    dtype = np.float64 if values.dtype == np.float64 else np.float32
-    for start in range(0, values.size, _CHUNK):
-        yield values[start : start + _CHUNK].astype(dtype, copy=False)
-
-
 def _floats(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Totals) -> None:
     scale = magnitude(first)
     # Squares of f64 overflow too, unless they are taken in the tensor's own unit.
     unit = scale if first.dtype == np.float64 and not 1e-100 < scale < 1e100 and scale else 1.0
-    pairs = zip(_working(first), _working(second), strict=True)
-    for start, (a, b) in zip(range(0, first.size, _CHUNK), pairs, strict=True):
+    pairs = zip(chunks(first), chunks(second), strict=True)
+    for start, (a, b) in zip(range(0, first.size, CHUNK), pairs, strict=True):
         squares = float(np.dot(a, a)), float(np.dot(b, b))
         finite = None
         if not all(1e-20 < each < 1e30 for each in squares):
@@ -190,7 +161,7 @@ def _floats(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Tota
             continue
         totals.note(largest, start + at)
         totals.error += _squares(error, unit)
-        span = slice(start, start + _CHUNK)
+        span = slice(start, start + CHUNK)
         totals.ulps = max(totals.ulps, _ulps(first[span], second[span], finite))
         size = np.abs(a)
         if not rule.scaled:
@@ -213,25 +184,34 @@ def _squares(values: NDArray[Any], unit: float) -> float:
 
 def _ulps(a: NDArray[Any], b: NDArray[Any], finite: Mask | None) -> int:
     """Floats of one sign are as far apart as their bits. Across zero, their magnitudes add up."""
-    ours, theirs = (each.view(f"i{a.itemsize}") for each in (a, b))
+    ours, theirs = _bits(a), _bits(b)
     if finite is not None:
         ours, theirs = ours * finite, theirs * finite
-    top, across = 8 * a.itemsize - 1, 0
+    top, across = 8 * ours.itemsize - 1, 0
     opposed = ours ^ theirs
     if opposed.min() < 0:
         ours, theirs = ours & (1 << top) - 1, theirs & (1 << top) - 1
         opposed >>= top
         opposed &= ours + theirs
-        across = int(opposed.view(f"u{a.itemsize}").max())
+        across = int(opposed.view(f"u{ours.itemsize}").max())
     apart = np.subtract(ours, theirs, out=opposed)
     return max(across, int(apart.max()), -int(apart.min()))
+
+
+def _bits(values: NDArray[Any]) -> NDArray[Any]:
+    """As integers of the same sign."""
+    bits: NDArray[Any] = values.view(f"i{values.itemsize}")
+    if values.dtype == ml_dtypes.float4_e2m1fn:
+        return bits & 7 | bits >> 3 << 7
+    unsigned = values.dtype == ml_dtypes.float8_e8m0fnu
+    return values.view(np.uint8).astype(np.int16) if unsigned else bits
 
 
 def _integers(first: NDArray[Any], second: NDArray[Any], rule: Rule, totals: _Totals) -> None:
     if first.dtype == np.bool_:
         first, second = first.view(np.uint8), second.view(np.uint8)
-    for start in range(0, first.size, _CHUNK):
-        a, b = first[start : start + _CHUNK], second[start : start + _CHUNK]
+    for start in range(0, first.size, CHUNK):
+        a, b = first[start : start + CHUNK], second[start : start + CHUNK]
         # Unsigned, the difference is exact even where it overflows the signed type.
         error = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
         totals.note(int(error.max()), start + int(error.argmax()))
@@ -260,20 +240,27 @@ def _detailed(bundle: BundleReader, ref: TensorRef) -> Statistics:
     return summarize(bundle.tensor(ref), detailed=True)
 
 
-def _estimate(ref: TensorRef, a: Statistics, b: Statistics, rule: Rule) -> Difference:
-    """From ranges and sketches. Its error is that of a typical element, not of the worst."""
+def _gaps(
+    a: Statistics | Unmasked, b: Statistics | Unmasked, size: int
+) -> list[tuple[float, float]]:
+    """Errors, each with the magnitude that it is judged by: a typical one, then the extremes'."""
     apart = 0.0
     if a.sketch and b.sketch:  # Of a tensor whose bytes `recover` lost, only the range is left.
         with np.errstate(all="ignore"):
             apart = math.hypot(*(np.frombuffer(a.sketch, "<f8") - np.frombuffer(b.sketch, "<f8")))
-    typical = apart / _SKETCH_GAIN / math.sqrt(max(1, ref.size))
+    typical = apart / _SKETCH_GAIN / math.sqrt(max(1, size))
     typical = min(typical, max(a.maximum - b.minimum, b.maximum - a.minimum))
-    scale = max(a.rms or 0.0, b.rms or 0.0)
-    errors = [(typical, scale)]
-    errors += [
-        (abs(x - y), max(abs(x), scale))
-        for x, y in ((a.minimum, b.minimum), (a.maximum, b.maximum))
-    ]
+    extremes = (a.minimum, b.minimum), (a.maximum, b.maximum)
+    scale = min(max(a.rms or 0.0, b.rms or 0.0), max(abs(x) for pair in extremes for x in pair))
+    return [(typical, scale), *((abs(x - y), max(abs(x), scale)) for x, y in extremes)]
+
+
+def _estimate(ref: TensorRef, a: Statistics, b: Statistics, rule: Rule) -> Difference:
+    """From ranges and sketches. Its error is that of a typical element, not of the worst."""
+    errors = _gaps(a, b, ref.size)
+    typical, scale = errors[0]
+    if a.unmasked and b.unmasked:
+        errors += _gaps(a.unmasked, b.unmasked, ref.size)
     nonfinite = [(s.nans, s.infinities, s.first_nan, s.first_infinity) for s in (a, b)]
     if nonfinite[0] != nonfinite[1] or math.isnan(typical):
         errors = [(math.inf, 1.0)]

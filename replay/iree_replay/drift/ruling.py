@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iree_replay.bundle.masks import magnitude
 from iree_replay.bundle.records import Kernel
 from iree_replay.bundle.statistics import components
 from iree_replay.drift.findings import Difference, WrongSide
 from iree_replay.drift.inference import has_steps
-from iree_replay.drift.metrics import incomparable, magnitude, measure, severity
+from iree_replay.drift.metrics import incomparable, measure, severity
 from iree_replay.drift.tolerance import rounding, rule_for
 from iree_replay.options import Tolerance
 from iree_replay.values.tensor import Tensor

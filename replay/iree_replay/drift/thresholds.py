@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from iree_replay.bundle.masks import magnitude
 from iree_replay.bundle.statistics import components
-from iree_replay.drift.metrics import magnitude, measure
+from iree_replay.drift.metrics import measure
 from iree_replay.drift.tolerance import Rule
 from iree_replay.values.elements import F32, F64, ElementType
 from iree_replay.values.tensor import Tensor

@@ -12,9 +12,8 @@ from iree_replay.report.text import Screen, size
 
 def write_verification(found: Verification, stream: TextIO) -> None:
     screen = Screen(stream)
-    held = (
-        f"{size(found.size)}, {count(found.calls, 'call')}, {count(found.dispatches, 'dispatch')}"
-    )
+    counts = count(found.call_count, "call"), count(found.dispatch_count, "dispatch")
+    held = ", ".join([size(found.size), *counts])
     if found.ok:
         screen.heading("SOUND", f"{held}; the run's status is {found.status}", "green")
         return
@@ -26,6 +25,6 @@ def write_verification(found: Verification, stream: TextIO) -> None:
 
 def write_recovery(found: Recovery, stream: TextIO) -> None:
     screen = Screen(stream)
-    held = f"{count(found.calls, 'call')} and {count(found.dispatches, 'dispatch')}"
+    held = f"{count(found.call_count, 'call')} and {count(found.dispatch_count, 'dispatch')}"
     screen.heading("Recovered", held + "; nothing was lost" * (not found.lost))
     screen.section("Lost", found.lost)

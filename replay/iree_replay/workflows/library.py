@@ -10,10 +10,12 @@ from iree_replay.drift.findings import Report
 from iree_replay.options import (
     Build,
     Judging,
+    Level,
     Preset,
     Running,
     Tolerance,
     by_scope,
+    check_choice,
     path_of,
     several,
 )
@@ -36,6 +38,7 @@ def replay(
     rtol: float | None = None,
     outputs_only: bool = False,
     fail_fast: bool = False,
+    capture: Level | None = None,
     trace_operands: bool = False,
     repeat: int = 1,
     timeout: float | None = None,
@@ -47,6 +50,8 @@ def replay(
     The arguments are the options of `iree-replay run`. A program that fails on the device gives
     the verdict `failed`; a replay that cannot start raises an `Error`.
     """
+    if capture is not None:
+        check_choice("capture level", capture, Level)
     tools = (None if each is None else os.fspath(each) for each in (compiler, python))
     flags = several(compile_flags), several(drop_flags)
     build = Build(*flags, trust_flags, next(tools), next(tools), stored_binary)
@@ -60,6 +65,7 @@ def replay(
         Judging(Tolerance(tolerance, atol, rtol), outputs_only, fail_fast),
         output=None if output is None else Path(output),
         force=force,
+        level=capture,
         trace_operands=trace_operands,
     )
 

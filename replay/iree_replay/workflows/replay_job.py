@@ -70,6 +70,8 @@ def _header(job: Replay, recorded: BundleReader) -> Header:
     capture = recorded.header.capture
     if job.level not in (None, capture.level):
         capture = Capture(job.level)
+    if not job.running.build.stored_binary:
+        capture = dataclasses.replace(capture, grouped=False)
     if job.trace_operands:
         capture = dataclasses.replace(capture, trace_operands=True)
     used = _runtime_flags(recorded, job.running)

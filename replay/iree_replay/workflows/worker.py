@@ -36,7 +36,7 @@ def main() -> None:
     try:
         job, arguments, tempfile.tempdir = pipe.recv()
     except (EOFError, OSError):
-        return
+        os._exit(0)  # The parent is gone, or had no job after all.
     progress.listen(send)
     module, _, name = job.partition(":")
     try:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 import subprocess
 from pathlib import Path
 
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.compiler import targets
-from iree_replay.compiler.tool import Compiler, installed_package
+from iree_replay.compiler.tool import Compiler, environment, installed_package
 from iree_replay.drift.extraction import Extraction
 from iree_replay.drift.findings import Report
 from iree_replay.errors import DeviceError, UsageError
@@ -89,7 +88,7 @@ def _run(folder: Path, compiler: Compiler | None) -> tuple[int, str]:
     tools |= {"IREE_COMPILE": str(compiler.path)} if compiler else {}
     with subprocess.Popen(
         ["/bin/sh", folder / repro.SCRIPT],
-        env=os.environ | tools,
+        env=environment() | tools,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
