@@ -41,6 +41,7 @@ def instrument(flow: bytes, token: str, capture: Capture, *, linked: bool, poiso
             tracer.site(position, site, capture.level_of(selected))
         tracer.constants(module, sites)
         _separate_aliases(module)
+        _keep_joined_values(module)
         return mlir.printed(module.operation)
 
 
@@ -78,6 +79,17 @@ def _separate_aliases(module: Any) -> None:
         for alias in (op for op in inside if branches and op.name == "hal.tensor.alias"):
             with ir.InsertionPoint(alias), alias.location:
                 alias.operands[0] = _copied(alias)
+
+
+def _keep_joined_values(module: Any) -> None:
+    """Works around another: where branches join, IREE frees the tensor that came through, even if
+    its buffer is still in use under another name. It frees none that a barrier has seen.
+    """
+    for function in mlir.children(module.operation, "util.func", "util.initializer"):
+        for op in [op for op in mlir.descendants(function) if op.name.startswith("scf.")]:
+            for value in (result for result in op.results if mlir.is_tensor(result.type)):
+                with ir.InsertionPoint.after(op), op.location:
+                    mlir.create("util.optimization_barrier", [value], value.type)
 
 
 def _copied(alias: Any) -> Any:

@@ -202,7 +202,7 @@ def _bits(values: NDArray[Any]) -> NDArray[Any]:
     """As integers of the same sign."""
     bits: NDArray[Any] = values.view(f"i{values.itemsize}")
     if values.dtype == ml_dtypes.float4_e2m1fn:
-        return bits & 7 | bits >> 3 << 7
+        bits = bits & 7 | bits >> 3 << 7
     unsigned = values.dtype == ml_dtypes.float8_e8m0fnu
     return values.view(np.uint8).astype(np.int16) if unsigned else bits
 
