@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+_OPEN_DEVICES_HERE = {"test_blame", "test_capture_fences", "test_capture_levels", "test_recorder"}
+
 
 def pytest_configure(config):
     os.environ.setdefault("IREE_REPLAY_CACHE", str(config.rootpath / ".pytest_cache" / "compiled"))
@@ -20,9 +22,13 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_modifyitems(items):
-    # The longest test goes first, for balance. Those that open lavapipe go last: once it is open
-    # in a process, it spins a core until that process ends.
-    items.sort(key=lambda item: -1 if _has(item, "model") else _has(item, "vulkan"))
+    # The longest test goes first, for balance. Those that open lavapipe in pytest's own process go
+    # last: from then on it spins two threads until that process ends.
+    def rank(item):
+        inside = _has(item, "vulkan") and item.path.stem in _OPEN_DEVICES_HERE
+        return -1 if _has(item, "model") else inside
+
+    items.sort(key=rank)
 
 
 def _has(item, marker):
