@@ -46,7 +46,7 @@ class _Zstd(threading.local):
 _zstd = _Zstd()
 
 # Until glibc has seen one large block freed, it returns every tensor's scratch memory to the
-# kernel and faults it in again for the next, which doubles the time of a comparison.
+# kernel and faults it in again for the next, which adds half to the time of a comparison.
 np.empty(16 << 20, np.uint8)
 
 
