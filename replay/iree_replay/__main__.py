@@ -8,7 +8,7 @@ _JOBS = {"record": "record_job", "run": "replay_job"}
 
 def main() -> None:
     try:
-        # Imports are a third of a short run, so the child does its own while this process does.
+        # Imports are much of a short run, so the child does its own while this process does.
         if len(sys.argv) > 2 and sys.argv[1] in _JOBS:
             from iree_replay.workflows.child import start_early
 

@@ -10,7 +10,7 @@ from iree_replay.cli.reporting import Reporting, json_option, progress
 from iree_replay.errors import exit_code
 from iree_replay.options import Build, Keeping, Running
 from iree_replay.report import listing
-from iree_replay.report.text import printable
+from iree_replay.report.text import write_error
 
 
 @click.command("capture", context_settings={"allow_interspersed_args": False})
@@ -53,5 +53,5 @@ def command(
         reporting.write(captured.contents)
     if captured.error is None:
         return captured.status
-    click.echo("error: " + "\n".join(map(printable, str(captured.error).split("\n"))), err=True)
+    write_error(captured.error)
     return captured.status or exit_code(captured.error)

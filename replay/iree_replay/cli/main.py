@@ -11,7 +11,7 @@ import traceback
 import click
 
 from iree_replay.errors import DamagedBundleError, Error, exit_code
-from iree_replay.report.text import printable
+from iree_replay.report.text import write_error
 from iree_replay.version import __version__
 
 COMMANDS = (
@@ -64,7 +64,7 @@ def main() -> None:
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
     except (Error, OSError) as error:
-        click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+        write_error(error)
         if isinstance(error, DamagedBundleError):
             click.echo(_SALVAGE, err=True)
         sys.exit(exit_code(error) if isinstance(error, Error) else 2)

@@ -59,14 +59,15 @@ def failure_of(
         return Failure(side, status, message)
     if scope.end is not None:
         status, message = "failed", scope.end.error or message
-    twins = [s for s in bundle.passes.get(UNTRACED, []) if s.identity == scope.identity]
-    both = scope.key.run == TRACED and any(twin.end and twin.end.error for twin in twins)
-    where = f"{scope}{f' ({scope.begin.function})' * (scope.call is not None)}, "
-    where += "both builds" if both else f"{scope.key.run} build"
-    if scope.key.run == TRACED and any(map(calls.succeeded, twins)):
-        message = f"{message.rstrip('.')}. The untraced build works; `--capture io` runs it alone"
+    place = f"{scope}{f' ({scope.begin.function})' * (scope.call is not None)}"
+    where = f"{place}, {scope.key.run} build"
     if scope.key.run != TRACED:
         return Failure(side, status, message, where)
+    twin = next((s for s in bundle.passes.get(UNTRACED, []) if s.identity == scope.identity), None)
+    if twin is not None and calls.succeeded(twin):
+        message = f"{message.rstrip('.')}. The untraced build works; `--capture io` runs it alone"
+    elif twin is not None and twin.end and twin.end.error:
+        where = f"{place}, both builds"
     following = scope.first_id + scope.dispatch_count
     last = bundle.execution(following - 1) if following else None
     grouped = bundle.header.capture.grouped

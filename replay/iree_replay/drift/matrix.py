@@ -18,6 +18,7 @@ from iree_replay.drift.findings import (
     Verdict,
     worst_exit_code,
 )
+from iree_replay.drift.plural import count
 
 CellVerdict: TypeAlias = Verdict | Literal["error"]
 Change: TypeAlias = Literal["same", "fixed", "better", "worse", "new"]
@@ -168,7 +169,7 @@ def _summary(cells: list[Cell]) -> str:
     verdicts = collections.Counter(cell.verdict for cell in cells)
     words = {"error": "could not start"}
     counts = ", ".join(f"{verdicts[v]:,} {words.get(v, v)}" for v in VERDICTS if verdicts[v])
-    return f"{len(cells):,} cell{'s' * (len(cells) != 1)}: {counts}."
+    return f"{count(len(cells), 'cell')}: {counts}."
 
 
 def _against_baseline(cells: list[Cell], not_run: Sequence[NotRun]) -> str:

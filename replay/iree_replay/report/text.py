@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def write_error(error: BaseException) -> None:
+    """To stderr. A message keeps its own line breaks."""
+    click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+
+
 def size(length: int) -> str:
     unit = min(4, (len(str(length)) - 1) // 3)
     return f"{length / 1000**unit:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[unit]}"

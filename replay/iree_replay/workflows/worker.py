@@ -31,7 +31,7 @@ def main() -> None:
     gc.disable()
     with contextlib.suppress(Exception):
         importlib.import_module(f"iree_replay.workflows.{sys.argv[2]}")
-    gc.freeze()  # Modules make no garbage, and looking for it takes a tenth of their time.
+    gc.freeze()  # Modules make no garbage, so looking for it among them is wasted.
     gc.enable()
     try:
         job, arguments, tempfile.tempdir = pipe.recv()
