@@ -4,6 +4,12 @@ import numpy as np
 import pytest
 
 import iree_replay
+from iree_replay.bundle.reader import BundleReader
+from iree_replay.drift import ruling
+from iree_replay.drift.tolerance import own_allowance
+from iree_replay.options import Tolerance
+from iree_replay.workflows.blame.alone import inputs_of, results_of
+from iree_replay.workflows.blame.referee import Referee
 from tests.support import normal
 from tools.plant_fault import make_wrapper
 
@@ -84,3 +90,40 @@ def test_other_arguments_in_a_later_call_are_pointed_out():
             model.main(normal(64, seed=seed))
     report = iree_replay.diff("a.ireebundle", "b.ireebundle")
     assert report.notes == ["The two sides gave call 1 different arguments."]
+
+
+ATTENTION = """!t = tensor<2x256x32xf16>
+func.func @main(%q: !t, %k: !t, %v: !t) -> !t {
+  %scale = arith.constant CONSTANT : f16
+  %empty = tensor.empty() : !t
+  %y = iree_linalg_ext.attention <indexing_maps = [
+      affine_map<(b, m, n, k, l) -> (b, m, k)>, affine_map<(b, m, n, k, l) -> (b, l, k)>,
+      affine_map<(b, m, n, k, l) -> (b, l, n)>, affine_map<(b, m, n, k, l) -> ()>,
+      affine_map<(b, m, n, k, l) -> (b, m, n)>]>
+    ins(%q, %k, %v, %scale : !t, !t, !t, f16) outs(%empty : !t) {
+    ^bb0(%score: f32):
+      iree_linalg_ext.yield %score : f32
+    } -> !t
+  return %y : !t
+}"""
+
+
+def heads(gain=1):
+    q, k, v = normal(3, 2, 256, 32)
+    return [each.astype(np.float16) for each in (gain * q, gain * k, v)]
+
+
+def test_narrow_attention_is_not_taken_for_one_long_narrow_sum():
+    report = diff(ATTENTION, ("0.175", "0.176"), *heads())
+    assert report.culprits == [0] and report.dispatches[0].difference.scaled_error < 0.1
+
+
+def test_the_referee_allows_for_sharp_attention_scores_and_little_more(here):
+    path = record(here / "a.ireebundle", ATTENTION.replace("CONSTANT", "0.176"), *heads(gain=4))
+    with BundleReader(path) as bundle:
+        ran, referee = bundle.execution(0), Referee("recorded", bundle, (), {})
+        inputs, results, own = inputs_of(bundle, ran), results_of(bundle, ran), own_allowance(ran)
+        answer = next(referee.answers(ran, inputs))
+        allowance = referee.allowance(ran, inputs, answer, own)
+    error = ruling.compare(ruling.rounded(answer.results, results), results, Tolerance(), own)
+    assert own < error.scaled_error < allowance < 0.1

@@ -138,9 +138,11 @@ def _reduced_lengths(operation: Any) -> list[int]:
     maps = mlir.attribute(operation, "indexing_maps")
     if maps is None or not len(operation.results):
         return []
+    # Attention sums in f32 whatever its type. What it rounds in that type is the scaled query.
+    operands = [operation.operands[0]] if "attention" in operation.name else operation.operands
     lengths = {
         str(expression): size
-        for operand, map_ in zip(operation.operands, maps, strict=False)
+        for operand, map_ in zip(operands, maps, strict=False)
         if mlir.is_tensor(operand.type)
         for expression, size in zip(map_.value.results, operand.type.shape, strict=False)
         if re.fullmatch(r"d\d+", str(expression))

@@ -108,6 +108,8 @@ def conditioned(allowance: float, moved: Difference, kernel: Kernel) -> float:
     """The allowance of a kernel whose results `moved` so far under one rounding of its inputs."""
     if not math.isfinite(moved.scaled_error):
         return allowance
+    if any("attention" in name for name in kernel.operations):
+        return allowance + moved.scaled_error * 3  # Its partial sums are in f32.
     # Each partial sum is rounded too, and is up to the root of the length larger than a term.
     return allowance + moved.scaled_error * max(8.0, 2 * math.sqrt(max(0, kernel.reduction)))
 

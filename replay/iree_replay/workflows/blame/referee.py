@@ -86,11 +86,12 @@ class Referee:
         kernel = execution.kernel
         if kernel is None or kernel.precision is None or not ruling.may_cancel(kernel):
             return own
-        if answer.method != _F64.name:
+        method = next((each for each in (_F64, _F32) if each.name == answer.method), None)
+        if method is None:
             return own
-        tensors = ruling.jittered(_widened(inputs, _F64).tensors, kernel.precision.epsilon)
+        tensors = ruling.jittered(_widened(inputs, method).tensors, kernel.precision.epsilon)
         try:
-            moved = self._runner(_F64).run(execution, Inputs(tensors, inputs.numbers))
+            moved = self._runner(method).run(execution, Inputs(tensors, inputs.numbers))
         except NotAloneError:
             return own
         return ruling.conditioned(
