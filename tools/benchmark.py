@@ -217,6 +217,8 @@ def scale(model: Model, gigabytes: float) -> Iterator[Row]:
         for name, (few, many) in (("Recording", recording), ("Replaying", running)):
             row = versus(f"{name} {what}", many.seconds, few.seconds, "s", less=False)
             yield *row[:3], f"{row[3]}; memory {(many.memory - few.memory) / MIB:+.0f} MiB"
+    rate = float(once(*probe("large_diff_rate", ".", 1 << 23)).output)
+    yield "`diff`, where all tensors differ and each takes 32 MiB", f"{rate / 1e9:.2f} GB/s", "", ""
     once(*probe("grow", model, "large.ireebundle", gigabytes * 1e9))
     once(*probe("loop", "tiny.ireebundle", 1, 1))
     read = "import iree_replay, sys; bundle = iree_replay.open_bundle(sys.argv[1])"

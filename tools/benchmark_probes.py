@@ -85,7 +85,6 @@ def hand_written(model: Model, binary: str, how: str, folder: str) -> float:
 
 
 def diff_rate(model: Model, folder: str) -> float:
-    """Bytes of the tensors that differ, on both sides, for each second of the diff."""
     paths = Path(folder, "first.ireebundle"), Path(folder, "second.ireebundle")
     # The weights are the same on both sides, and would only be skipped.
     options = {"parameter_policy": "reference", "force": True}
@@ -94,14 +93,16 @@ def diff_rate(model: Model, folder: str) -> float:
             loaded = recorder.load(model.program, parameters={"model": model.weights})
             for call in range(10):
                 loaded[model.function](*fresh_inputs(model, 100 * side + call))
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        report = iree_replay.diff(*paths)
-        seconds.append(time.perf_counter() - start)
-    dispatches = zip(iree_replay.open_bundle(paths[0]).dispatches, report.dispatches, strict=True)
-    results = [r for each, found in dispatches if found.status != "identical" for r in each.results]
-    return 2 * sum(np.prod(r.shape) * r.dtype.itemsize for r in results) / sorted(seconds)[1]
+    return _diff_rate(paths)
+
+
+def large_diff_rate(folder: str, size: int) -> float:
+    paths = Path(folder, "first.ireebundle"), Path(folder, "second.ireebundle")
+    for side, path in enumerate(paths):
+        with iree_replay.Recorder(path, force=True) as recorder:
+            x = np.random.default_rng(side).standard_normal(size, np.float32)
+            recorder.load(LOOP.replace("<64x", f"<{size}x")).main(x, 16)
+    return _diff_rate(paths)
 
 
 def loop(path: str, calls: int, steps: int) -> float:
@@ -120,6 +121,18 @@ def grow(model: Model, path: str, size: float) -> float:
             if Path(path).stat().st_size >= size:
                 return seed + 1
     return 0
+
+
+def _diff_rate(paths: tuple[Path, Path]) -> float:
+    """Bytes of the results that differ, on both sides, for each second of the diff."""
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        report = iree_replay.diff(*paths)
+        seconds.append(time.perf_counter() - start)
+    dispatches = zip(iree_replay.open_bundle(paths[0]).dispatches, report.dispatches, strict=True)
+    results = [r for each, found in dispatches if found.status != "identical" for r in each.results]
+    return 2 * sum(np.prod(r.shape) * r.dtype.itemsize for r in results) / sorted(seconds)[1]
 
 
 def _sustained(model: Model, function: Callable[..., object]) -> float:

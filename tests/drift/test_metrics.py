@@ -5,13 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from iree_replay.bundle.masks import magnitude
+from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import TensorRef
 from iree_replay.bundle.statistics import summarize
+from iree_replay.bundle.writer import BundleWriter
 from iree_replay.drift.metrics import measure, measure_stored
 from iree_replay.drift.tolerance import Rule, rule_for
+from iree_replay.errors import DamagedBundleError
 from iree_replay.options import Tolerance
 from iree_replay.values.elements import ElementType
 from iree_replay.values.tensor import Tensor
+from tests.bundle.builders import COMPLETE, HEADER
 
 FLOATS = ["f16", "bf16", "f32", "f64", "f8E5M2", "f8E4M3FN", "f8E4M3FNUZ", "cf64", "cf128"]
 INTEGERS = ["i1", "i2", "i4", "ui4", "i8", "ui16", "i32", "i64", "ui64"]
@@ -132,6 +137,32 @@ def test_statistics_see_an_error_beside_a_mask_and_at_any_magnitude(name, unit, 
     right, masks = np.random.default_rng(0).standard_normal(256), np.repeat([0, mask], 128)
     assert estimate(right * (1 + ElementType.parse(name).epsilon)).within_tolerance
     assert not estimate(right + np.eye(256)[7]).within_tolerance
+
+
+@pytest.mark.parametrize("mask", [0, -1e9])
+def test_the_magnitude_of_a_large_tensor_leaves_out_only_a_mask(mask):
+    values = np.random.default_rng(0).normal(0, 100, 300_000).astype(np.float32)
+    values[-1] = mask
+    assert magnitude(values) == pytest.approx(100, rel=0.01)
+
+
+def test_large_tensors_are_read_whole_and_damage_to_either_is_raised(tmp_path):
+    def stored(name, values):
+        writer = BundleWriter(tmp_path / name)
+        writer.metadata(HEADER)
+        ref = writer.tensor(tensor(values))
+        writer.close(COMPLETE)
+        return BundleReader(tmp_path / name), ref
+
+    values = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
+    sound, other = stored("a", values), stored("b", np.append(values[:-1], 9))
+    assert measure_stored(sound, other, Rule()).position == [values.size - 1]
+    with other[0].path.open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(bytes(64))
+    for sides in ((sound, other), (other, sound)):
+        with pytest.raises(DamagedBundleError, match="checksum"):
+            measure_stored(*sides, Rule())
 
 
 def test_zeros_against_values_give_a_relative_error_of_one_not_an_absurd_one():

@@ -30,8 +30,11 @@ def magnitude(values: NDArray[Any]) -> float:
 @np.errstate(all="ignore")
 def unmasked_extent(values: NDArray[Any]) -> tuple[float, float | None]:
     """The `magnitude` and, if there is a mask, a size that only its values reach."""
-    squares = sum(float(np.dot(chunk, chunk)) for chunk in chunks(values))
-    if 1e-30 < squares < HUGE**2:
+    squares, ordinary = 0.0, True
+    for chunk in chunks(values):
+        squares += (own := float(np.dot(chunk, chunk)))
+        ordinary = ordinary and (own < HUGE**2 or -HUGE < chunk.min() <= chunk.max() < HUGE)
+    if ordinary and squares > 1e-30:
         return math.sqrt(squares / values.size), None
     counts, sums = np.zeros(2200), np.zeros(2200)
     for chunk in chunks(values):

@@ -23,6 +23,8 @@ Mask = NDArray[np.bool_]
 
 # The root mean square of a sketch's weights.
 _SKETCH_GAIN = math.sqrt(13 / 12)
+# With fewer elements, a second thread costs more in handing over the GIL than it saves.
+_THREADED_SIZE = 1 << 20
 
 
 def measure_stored(
@@ -38,7 +40,7 @@ def measure_stored(
     if a.digest == b.digest:
         return _identical(a.type, _shown(rule), a.statistics.nans, a.statistics.infinities)
     if a.kept and b.kept:
-        return measure(first[0].tensor(a), second[0].tensor(b), rule, undefined)
+        return measure(*_read_both(first, second), rule, undefined)
     return _estimate(a, _detailed(*first), _detailed(*second), rule)
 
 
@@ -125,6 +127,18 @@ class _Totals:
     def note(self, largest: float, at: int) -> None:
         if largest > self.largest:
             self.largest, self.at = largest, at
+
+
+def _read_both(
+    first: tuple[BundleReader, TensorRef], second: tuple[BundleReader, TensorRef]
+) -> tuple[Tensor, Tensor]:
+    if first[1].size < _THREADED_SIZE:
+        return first[0].tensor(first[1]), second[0].tensor(second[1])
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as helper:
+        other = helper.submit(second[0].tensor, second[1])
+        return first[0].tensor(first[1]), other.result()
 
 
 @functools.lru_cache(maxsize=4096)
