@@ -213,14 +213,17 @@ class Running:
     timeout: float | None = None
     # Whether `parameters` are offered to many bundles, each of which takes only its own.
     shared_parameters: bool = False
+    # For a whole replay, where `timeout` is for each stretch of work on the device.
+    time_limit: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
             raise UsageError("a replay runs in a process of its own; name its device by a URI")
         if self.repeat < 1:
             raise UsageError(f"cannot run {self.repeat} times; give a repeat of 1 or more")
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
-            raise UsageError(f"a timeout is a number of seconds above zero; got {self.timeout}")
+        for name, seconds in (("timeout", self.timeout), ("time limit", self.time_limit)):
+            if seconds is not None and not 0 < seconds < math.inf:
+                raise UsageError(f"a {name} is a number of seconds above zero; got {seconds}")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A repro must fail under the faulty compiler and pass under the sound one, with stock tools."""
 
+import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +73,21 @@ def test_a_fault_that_only_the_program_has_needs_the_whole_run_with_its_weights(
     assert (made["side"], made["expected_from"], made["fails"]) == ("replayed", "recorded", True)
     (here / "moved.safetensors").unlink()
     assert_passes()
+
+
+def test_the_next_line_of_a_report_gives_a_failing_repro_as_it_stands(here):
+    cli("record", *layers_line(here), "--parameter-policy=reference", "-o", "a.ireebundle")
+    (here / "weights.safetensors").rename("it's moved.safetensors")
+    python = here / "other python"
+    python.write_text(f'#!/bin/sh\necho >> uses\nexec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    options = "--compiler", make_wrapper("compile", "constant:softmax"), "--python", python
+    weights = "--parameters=model=it's moved.safetensors"
+    report = cli_json("run", "a.ireebundle", *options, weights, expect=1)
+    made = cli_json(*shlex.split(report["next_commands"][0])[1:])
+    assert (made["dispatch"], made["side"], made["fails"]) == (1, "replayed", True)
+    # The replay of `run`, that of `extract`, and the trial of the repro.
+    assert (here / "uses").read_text() == "\n" * 3
 
 
 SCALED = """

@@ -85,6 +85,17 @@ def test_a_kernel_that_never_finishes_costs_one_cell(archive, tmp_path, fault):
     assert list(verdicts(matrix).values()) == ["match", "failed"]
 
 
+def test_a_compiler_that_never_finishes_costs_its_cells_given_a_time_limit(archive, tmp_path):
+    compiler = tmp_path / "compile"
+    compiler.write_text("#!/bin/sh\nexec sleep 1000\n")
+    compiler.chmod(0o755)
+    options = "--compiler", compiler, "--time-limit=4", "--jobs=2"
+    matrix = cli_json("run", archive, *options, expect=3)
+    validate(matrix)
+    assert list(verdicts(matrix).values()) == ["failed", "failed"]
+    assert all("the time limit of 4 s ran out" in cell["summary"] for cell in matrix["cells"])
+
+
 def test_a_baseline_lets_known_drift_pass_wherever_the_archive_is(archive, tmp_path):
     earlier, moved = tmp_path / "earlier.json", shutil.copytree(archive, tmp_path / "moved")
     cli("run", archive, "--json", earlier, expect=1)

@@ -21,7 +21,7 @@ from iree_replay.workflows.extract.command import extract
 )
 @click.option("--device", metavar="URI", help="The device to replay on; local-task by default.")
 @shared.places
-@shared.recompiling
+@shared.extracting
 @shared.tolerating
 @shared.timeout
 @json_option

@@ -38,6 +38,12 @@ from iree_replay.workflows.matrix.executors import Task
 @shared.repeat
 @shared.timeout
 @click.option(
+    "--time-limit",
+    type=float,
+    metavar="SECONDS",
+    help="Give up on a cell that takes longer in all, compiling included.",
+)
+@click.option(
     "--jobs",
     type=click.IntRange(1),
     metavar="N",
@@ -63,6 +69,7 @@ def command(
     judging: Judging,
     repeat: int,
     timeout: float | None,
+    time_limit: float | None,
     jobs: int | None,
     scheduler: str | None,
     baseline: Path | None,
@@ -79,7 +86,8 @@ def command(
       iree-replay run gpu.ireebundle --compile-flag=--iree-opt-level=O3 --html report.html
       iree-replay run archive/ --device local-task --device vulkan --jobs 4 --junit replay.xml
     """
-    running = Running(devices[0], build, places, shared.runtime_flags(), repeat, timeout)
+    flags = shared.runtime_flags()
+    running = Running(devices[0], build, places, flags, repeat, timeout, time_limit=time_limit)
     single = len(bundles) == len(devices) == 1 and not bundles[0].is_dir()
     if not single or scheduler is not None or baseline is not None:
         if output is not None:

@@ -126,6 +126,7 @@ _STORED = click.option(
 compiling = group(_build, *_COMPILING)
 building = group(_build, *_COMPILING, _PYTHON)
 recompiling = group(_build, *_COMPILING, _TRUST)
+extracting = group(_build, *_COMPILING, _PYTHON, _TRUST)
 rebuilding = group(_build, *_COMPILING, _PYTHON, _TRUST, _STORED)
 
 

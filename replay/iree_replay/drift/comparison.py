@@ -44,6 +44,8 @@ class Paths:
 
     recorded: str
     replayed: str | None
+    # The options of a replay that its bundle does not tell, such as the paths that it was given.
+    options: tuple[str, ...] = ()
 
 
 class Comparison:
@@ -149,7 +151,7 @@ class Comparison:
             entries,
             self.dispatches.second_only,
         )
-        return wording.conclude(report, tolerance)
+        return wording.conclude(report, [*tolerance.flags, *paths.options])
 
     def _compare_calls(self) -> tuple[list[OutputReport], list[OutputReport]]:
         first, second = self.bundles

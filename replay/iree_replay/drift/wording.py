@@ -10,7 +10,6 @@ from iree_replay.bundle.reader import BundleReader, Scope
 from iree_replay.drift.dispatches import Dispatches
 from iree_replay.drift.findings import DispatchReport, OutputReport, Report, SideName, Skipped
 from iree_replay.drift.plural import count
-from iree_replay.options import Tolerance
 
 OUTSIDE_KERNELS = "That points to scheduling, memory or the driver, not to a kernel's code."
 DIVIDED = (
@@ -111,9 +110,10 @@ def bundle_gaps(bundle: BundleReader, side: SideName) -> Iterator[Skipped]:
         yield Skipped(f"the dispatches of {where}", why)
 
 
-def conclude(report: Report, tolerance: Tolerance) -> Report:
+def conclude(report: Report, options: list[str]) -> Report:
+    """`options` are for the next command to repeat, beside the device and the compiler's flags."""
     return dataclasses.replace(
-        report, summary=_summary(report), next_commands=_next_commands(report, tolerance)
+        report, summary=_summary(report), next_commands=_next_commands(report, options)
     )
 
 
@@ -178,10 +178,9 @@ def _drift(report: Report) -> str:
     return "The outputs differ."
 
 
-def _next_commands(report: Report, tolerance: Tolerance) -> list[str]:
+def _next_commands(report: Report, options: list[str]) -> list[str]:
     if report.verdict != "drift" or report.recorded.bundle is None:
         return []
-    bundle = shlex.quote(report.recorded.bundle)
     start = next((e for e in report.dispatches if e.status in ("introduced", "differs")), None)
     if start is not None and start.difference is not None and start.difference.estimated:
         span = f"{max(0, start.id - _LEAD_IN)}-{start.id}"
@@ -190,18 +189,18 @@ def _next_commands(report: Report, tolerance: Tolerance) -> list[str]:
         return ["iree-replay record ... --capture full"]
     if not report.recorded.compiler:
         return ["iree-replay record ... --source MODEL.mlir"]
-    options = f" --device {shlex.quote(report.replayed.device)}" * (
-        report.replayed.device != "local-task"
-    )
-    for flag in report.replayed.compile_flags:
-        options += f" {shlex.quote(f'--compile-flag={flag}')}" * (
-            flag not in report.recorded.compile_flags
-        )
-    kept = {flag.partition("=")[0] for flag in report.replayed.compile_flags}
-    for name in (flag.partition("=")[0] for flag in report.recorded.compile_flags):
-        options += f" {shlex.quote(f'--drop-flag={name}')}" * (name not in kept)
-    options += "".join(f" {flag}" for flag in tolerance.flags)
-    options += " --compiler PATH" * ("--compiler" in report.replayed.compiler)
-    if report.culprits:
-        return [f"iree-replay extract {bundle} --dispatch {report.culprits[0]}{options} -o repro"]
-    return [f"iree-replay extract {bundle}{options} -o repro"]
+    words = ["iree-replay", "extract", report.recorded.bundle]
+    words += ["--dispatch", str(report.culprits[0])] if report.culprits else []
+    return [shlex.join([*words, *_replay_options(report, options), "-o", "repro"])]
+
+
+def _replay_options(report: Report, given: list[str]) -> list[str]:
+    recorded, replayed = report.recorded.compile_flags, report.replayed.compile_flags
+    options = ["--device", report.replayed.device] * (report.replayed.device != "local-task")
+    options += [f"--compile-flag={flag}" for flag in replayed if flag not in recorded]
+    kept = {flag.partition("=")[0] for flag in replayed}
+    names = (flag.partition("=")[0] for flag in recorded)
+    options += [f"--drop-flag={name}" for name in names if name not in kept]
+    if "--compiler" in report.replayed.compiler and "--compiler" not in given:
+        options += ["--compiler", "PATH"]
+    return options + given

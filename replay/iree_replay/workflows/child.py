@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -54,6 +55,10 @@ class ChildDiedError(ProgramError):
         return ChildDiedError, (self.status, str(self))
 
 
+class OutOfTimeError(ProgramError):
+    """Unlike after a ChildDiedError, no further job can run."""
+
+
 class Supervisor:
     """Runs jobs one after another. No process of theirs, and nothing in `scratch`, outlives it."""
 
@@ -62,12 +67,16 @@ class Supervisor:
         timeout: float | None = None,
         on_step: OnStep | None = None,
         replacing: Path | None = None,
+        time_limit: float | None = None,
     ) -> None:
-        """`timeout` limits each stretch of work on the device, such as one call.
+        """`timeout` limits each stretch of work on the device, such as one call, and `time_limit`
+        all jobs together.
 
         If a job leaves the file that it is `replacing` set aside, that file is put back.
         """
-        self._timeout, self._on_step = timeout, on_step
+        self._timeout, self._time_limit = timeout, time_limit
+        self._on_step = on_step or (lambda text: None)
+        self._end = time.monotonic() + (time_limit or math.inf)
         self.scratch = Path(tempfile.mkdtemp(prefix="iree-replay-"))
         restored = (set_aside(replacing), replacing) if replacing and replacing.name else ()
         # How far the last job got, by its own account.
@@ -119,22 +128,30 @@ class Supervisor:
         self._watchdog.stdin.write(f"{group}\n".encode())
 
     def _listen(self, pipe: Connection[Any, Any]) -> Any:
-        deadline = None
-        while pipe.poll(None if deadline is None else max(0, deadline - time.monotonic())):
+        deadline, step = math.inf, "Starting"
+        while _ready(pipe, min(deadline, self._end)) and time.monotonic() < self._end:
             match _receive(pipe):
                 case "result", result:
                     return result
                 case "error", error:
                     raise error
-                case "step", text if self._on_step:
-                    self._on_step(text)
+                case "step", step:
+                    self._on_step(step)
                 case "milestone", milestone:
                     self.milestone = milestone
                 case "busy", _ if self._timeout:
                     deadline = time.monotonic() + self._timeout
                 case "idle", _:
-                    deadline = None
-        raise ChildDiedError("timeout", f"the device gave no answer in {self._timeout:g} s")
+                    deadline = math.inf
+        if deadline < self._end:
+            raise ChildDiedError("timeout", f"the device gave no answer in {self._timeout:g} s")
+        raise OutOfTimeError(f"the time limit of {self._time_limit:g} s ran out at: {step}")
+
+
+def _ready(pipe: Connection[Any, Any], deadline: float) -> bool:
+    wait = max(0, deadline - time.monotonic())
+    # `poll` takes no more than 24 days.
+    return pipe.poll(wait if wait < 1e6 else None)
 
 
 def _receive(pipe: Connection[Any, Any]) -> Any:

@@ -42,6 +42,7 @@ def replay(
     trace_operands: bool = False,
     repeat: int = 1,
     timeout: float | None = None,
+    time_limit: float | None = None,
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> Report:
@@ -61,7 +62,7 @@ def replay(
     )
     return replayer.replay(
         path_of(bundle, "the bundle"),
-        Running(device, build, places, repeat=repeat, timeout=timeout),
+        Running(device, build, places, repeat=repeat, timeout=timeout, time_limit=time_limit),
         Judging(Tolerance(tolerance, atol, rtol), outputs_only, fail_fast),
         output=None if output is None else Path(output),
         force=force,

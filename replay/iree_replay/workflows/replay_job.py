@@ -143,4 +143,17 @@ def _judge(job: Replay, recorded: BundleReader) -> Report:
             from iree_replay.workflows.blame.trial import blame
 
             blame(comparison, job)
-        return comparison.report(Paths(str(job.bundle), str(job.output) if job.kept else None))
+        kept = str(job.output) if job.kept else None
+        return comparison.report(Paths(str(job.bundle), kept, _options(job.running, recorded)))
+
+
+def _options(running: Running, recorded: BundleReader) -> tuple[str, ...]:
+    """Without `--trust-flags`: reports get passed on, and each reader must consent anew."""
+    options = list(running.runtime_flags)
+    for name, path in (("--compiler", running.build.compiler), ("--python", running.build.python)):
+        options += [name, path] if path else []
+    used = {(each.scope, each.path) for each in recorded.parameters.values()}
+    for scope, path in running.parameters:
+        if (scope, str(Path(path).absolute())) in used:
+            options.append(f"--parameters={f'{scope}=' * bool(scope)}{path}")
+    return tuple(options)

@@ -8,7 +8,7 @@ from typing import cast
 
 from iree_replay.drift.findings import Report
 from iree_replay.options import Judging, Level, Running
-from iree_replay.workflows.child import ChildDiedError, OnStep, Supervisor
+from iree_replay.workflows.child import ChildDiedError, OnStep, OutOfTimeError, Supervisor
 from iree_replay.workflows.sealing import OPENED, seal_after
 
 # How many kernels may crash when run alone before blame gives up its experiments.
@@ -54,7 +54,8 @@ def replay(
     on_step: OnStep | None = None,
 ) -> Report:
     """Safe to call from several threads."""
-    with Supervisor(running.timeout, on_step, output if force else None) as supervisor:
+    replacing = output if force else None
+    with Supervisor(running.timeout, on_step, replacing, running.time_limit) as supervisor:
         path = output or supervisor.scratch / "replay.ireebundle"
         job = Replay(
             bundle, running, judging, path, output is not None, force, level, trace_operands
@@ -71,9 +72,9 @@ def supervise(supervisor: Supervisor, job: Replay) -> Report:
     except ChildDiedError as died:
         if supervisor.milestone != OPENED or not seal_after(job.output, died.status, str(died)):
             _avoid(job, supervisor.milestone, died)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OutOfTimeError) as stop:
         if supervisor.milestone == OPENED and job.kept:
-            seal_after(job.output, "interrupted", "it was interrupted")
+            seal_after(job.output, "interrupted", str(stop) or "it was interrupted")
         raise
     while True:
         try:

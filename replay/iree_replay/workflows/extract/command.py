@@ -41,8 +41,9 @@ def extract(
         draft.mkdir()
         made: Extraction = supervisor.run("extract.job:write", job, report, dispatch, draft)
         files = sorted([*(each.name for each in draft.iterdir()), README])
+        python = running.build.python if made.side == "replayed" else None
         try:
-            made = supervisor.run("extract.job:attempt", job, report, made, draft)
+            made = supervisor.run("extract.job:attempt", job, report, made, draft, python=python)
         except ChildDiedError as died:
             # The script is a process of its own, so only a hang of the program ends up here.
             made = dataclasses.replace(made, fails=died.status == "timeout" or None)

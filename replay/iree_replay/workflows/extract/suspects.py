@@ -29,7 +29,7 @@ class Sides:
         if wrong in ("recorded", "replayed"):
             return wrong
         running = self.job.running
-        chosen = running.build.flags or running.build.compiler
+        chosen = running.build.flags or running.build.compiler or running.build.python
         return "replayed" if chosen or not running.device.startswith("local-") else "recorded"
 
     def doubts(self, wrong: WrongSide | None) -> list[str]:
