@@ -177,6 +177,8 @@ class Site:
     block: int = 0
     # The function that it stands in. Empty in an initializer.
     function: str = ""
+    # The argument of `function`, and its axis, behind each dynamic dimension that it sums over.
+    summed: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,8 @@ class Function:
     signature: Signature
     # The arguments that the program declares it writes.
     writes: tuple[int, ...] = ()
+    # For each result and then each of `writes`, a bit for each site's result that may feed it.
+    lineage: tuple[bytes | None, ...] = ()
 
 
 @dataclass(frozen=True)

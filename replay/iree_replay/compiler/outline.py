@@ -13,6 +13,7 @@ from iree.compiler import ir, passmanager
 from iree_replay.bundle.records import Function, Kernel, Outline, Site
 from iree_replay.compiler import mlir
 from iree_replay.compiler.instrument import empty_tensors
+from iree_replay.compiler.lineage import Lineage, summed_axes
 from iree_replay.compiler.sites import Sites
 from iree_replay.values.elements import ElementType
 from iree_replay.values.signature import Signature, Slot, SlotType
@@ -34,8 +35,10 @@ def outline(flow: bytes) -> Outline:
         variables = mlir.children(root, "util.global")
         functions = {mlir.symbol(op): op for op in mlir.children(root, "util.func")}
         values = [str(mlir.attribute(op, "initial_value"))[:4096] for op in variables]
+        kernels = {name: _kernel(name[-1], executables[name[0]]) for name in entry_points}
+        lineage = Lineage(module, found)
         return Outline(
-            kernels=tuple(_kernel(name[-1], executables[name[0]]) for name in entry_points),
+            kernels=tuple(kernels.values()),
             sites=tuple(
                 Site(
                     kernel_of[site.dispatch.entry_point],
@@ -45,11 +48,13 @@ def outline(flow: bytes) -> Outline:
                     len(site.dispatch.scalars),
                     site.block,
                     _function_of(site.dispatch.operation),
+                    summed_axes(site.dispatch)
+                    * kernels[site.dispatch.entry_point].dynamic_reduction,
                 )
                 for site in found
             ),
             functions=tuple(
-                _function(op, functions)
+                _function(op, functions, lineage)
                 for op in functions.values()
                 if str(mlir.attribute(op, "sym_visibility")) != '"private"'
             ),
@@ -151,7 +156,7 @@ def _reduced_lengths(operation: Any) -> list[int]:
     return [size for loop, size in lengths.items() if loop not in kept]
 
 
-def _function(function: Any, functions: dict[str, Any]) -> Function:
+def _function(function: Any, functions: dict[str, Any], lineage: Lineage) -> Function:
     type_ = function.attributes["function_type"].value
     arguments = [_slot(each) for each in type_.inputs]
     results = [_slot(each) for each in type_.results]
@@ -160,7 +165,7 @@ def _function(function: Any, functions: dict[str, Any]) -> Function:
     # PyTorch's `main` only waits for `main$async`, which has the types.
     body = functions.get(f"{name}$async", function)
     blocks = list(body.regions[0].blocks)
-    writes = []
+    writes: dict[int, list[Any]] = {}
     for position, argument in enumerate(
         list(blocks[0].arguments)[: len(arguments)] if blocks else []
     ):
@@ -168,14 +173,17 @@ def _function(function: Any, functions: dict[str, Any]) -> Function:
             if user.name == "hal.tensor.import":
                 arguments[position] = _typed(arguments[position], user, "target_encoding", argument)
             elif user.name == "hal.tensor.alias" and str(argument.type) != "!hal.fence":
-                writes.append(position)
+                writes.setdefault(position, []).append(user.operands[0])
     for returned in mlir.children(body, "util.return")[-1:]:
         for position, value in enumerate(list(returned.operands)[: len(results)]):
             source = mlir.definition(value)
             if source is not None and source.name == "hal.tensor.export":
                 results[position] = _typed(results[position], source, "source_encoding", value)
     given = arguments[:-2] if asynchronous else arguments
-    return Function(Signature(name, tuple(given), tuple(results), asynchronous), tuple(writes))
+    feeding = [lineage.of_result(name, position) for position in range(len(results))]
+    feeding += [lineage.of(*values) for values in writes.values()]
+    signature = Signature(name, tuple(given), tuple(results), asynchronous)
+    return Function(signature, tuple(writes), tuple(feeding))
 
 
 def _slot(type_: Any) -> Slot:

@@ -26,7 +26,8 @@ from iree_replay.drift.findings import (
 from iree_replay.drift.health import health_of
 from iree_replay.drift.inference import infer
 from iree_replay.drift.places import side_of
-from iree_replay.drift.tolerance import rounding, whole_allowance
+from iree_replay.drift.tolerance import rounding
+from iree_replay.drift.untraced import Chains
 from iree_replay.errors import DamagedBundleError
 from iree_replay.options import Judging
 
@@ -58,6 +59,9 @@ class Comparison:
         self.skipped: list[Skipped] = []
         self.notes: list[str] = []
         self._made: set[bytes] = set()
+        self._chains = Chains(first)
+        # Calls that gave nothing to compare but the arguments, which they left as they were.
+        self._mute: set[Scope] = set()
         # For each side, the outputs that tracing changed.
         self.tracing: list[list[OutputReport] | None] = [None, None]
 
@@ -89,7 +93,7 @@ class Comparison:
         for bundle, path in zip(self.bundles, (paths.recorded, paths.replayed), strict=True):
             if path is not None and not self.dispatches.unexamined:
                 bundle.check_unread()  # Tensors with equal hashes were never read.
-        self._list_gaps(entries, bool(outputs))
+        self._list_gaps(entries, outputs)
         tolerance, sides = self.judging.tolerance, list(zip(self.bundles, SIDES, strict=True))
         endings = map(consistency.failure_of, self.bundles, SIDES, reversed(self.bundles))
         failures = list(filter(None, endings))
@@ -206,6 +210,7 @@ class Comparison:
             ]
         if not arguments and scope.end and not scope.end.results:
             arguments = set(range(len(scope.begin.arguments)))
+            self._mute.add(scope)
         self._note_arguments(scope, other)
         views = calls.View(self.outputs[0], scope), calls.View(self.outputs[1], other)
         found = list(calls.compare_call(*views, arguments, self.judging.tolerance, self._allowance))
@@ -233,8 +238,8 @@ class Comparison:
         return list(calls.check_expected(holder, expectation, calls.View(self.outputs[1], other)))
 
     def _allowance(self, scope: Scope, name: str) -> float:
-        """What the dispatches behind an output explain, or else what the whole program might."""
-        dispatches, first = self.dispatches, self.bundles[0]
+        """What the dispatches behind an output explain, or else what the outline says."""
+        dispatches = self.dispatches
         traced = self.outputs[0].scope(TRACED, scope)
         ref = calls.named(traced or scope).get(name)
         twin = self.outputs[1].scope(TRACED, scope)
@@ -245,9 +250,14 @@ class Comparison:
             known = dispatches.errors.get(ref.digest) if isinstance(ref, TensorRef) else None
             error = known or dispatches.worst
             return error.allowance if error else 0.0
-        refs, whole = tensors_in(scope.begin.arguments), whole_allowance(first, scope)
+        # Arguments that differ bring along the rounding of earlier calls.
+        other = self.outputs[1].scope(scope.key.run, scope)
+        alone = other is None or _digests(other) == _digests(scope)
+        if (chain := self._chains.allowance(traced or scope, name if alone else None)) is not None:
+            return chain
         element = ref.element if isinstance(ref, TensorRef) else None
-        return whole or _UNKNOWN_DEPTH * max(map(rounding, [element, *(r.element for r in refs)]))
+        elements = [element, *(r.element for r in tensors_in(scope.begin.arguments))]
+        return _UNKNOWN_DEPTH * max(map(rounding, elements))
 
     def _settle(self, outputs_agree: bool) -> None:
         for case in self.dispatches.cases:
@@ -273,14 +283,17 @@ class Comparison:
                 case.explanation = "Its likeliest twin in the other build holds other values."
                 self.dispatches.lacking += 1
 
-    def _list_gaps(self, entries: list[DispatchReport], compared_outputs: bool) -> None:
+    def _list_gaps(self, entries: list[DispatchReport], outputs: list[OutputReport]) -> None:
         self.skipped += wording.dispatch_gaps(self.dispatches, entries)
         for bundle, side in zip(self.bundles, SIDES, strict=True):
             self.skipped += wording.bundle_gaps(bundle, side)
-        if not compared_outputs and not any(entry.difference for entry in entries):
-            self.skipped.append(
-                Skipped("everything", "no output and no dispatch is on both sides", True)
-            )
+        mute = {(scope.key.context, scope.key.number) for scope in self._mute}
+        told = any((each.context, each.call) not in mute for each in outputs)
+        if not told and not any(entry.difference for entry in entries):
+            reason = "no output and no dispatch is on both sides"
+            if outputs:
+                reason = "no call returns or changes a value, and globals cannot be read"
+            self.skipped.append(Skipped("everything", reason, True))
 
     def _guilty_kernels(self) -> list[list[Case]]:
         groups: dict[object, list[Case]] = collections.defaultdict(list)

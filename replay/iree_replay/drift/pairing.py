@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Literal, NamedTuple
 
 from iree_replay.bundle.reader import BundleReader, Execution, Scope
+from iree_replay.bundle.records import Outline
 from iree_replay.drift.metrics import measure_stored
 from iree_replay.drift.tolerance import Rule
 
@@ -44,14 +45,17 @@ def summary_of(name: str) -> str:
     return re.sub(r".*_dispatch_\d+_?", "", name)
 
 
+def wiring(outline: Outline) -> Hashable:
+    """Equal for two builds of a program that divide its work alike."""
+    names = [kernel.name for kernel in outline.kernels]
+    return tuple((names[s.kernel], s.operands, s.results, s.scalars) for s in outline.sites)
+
+
 def _structure(bundle: BundleReader) -> set[object]:
     shapes: set[object] = set()
     for number in bundle.programs:
         if outline := bundle.outline(number):
-            names = [kernel.name for kernel in outline.kernels]
-            shapes.add(
-                tuple((names[s.kernel], s.operands, s.results, s.scalars) for s in outline.sites)
-            )
+            shapes.add(wiring(outline))
         else:
             shapes.add(frozenset(e.name for s in bundle.traced[:4] for e in bundle.executions(s)))
     return shapes

@@ -5,12 +5,11 @@ from __future__ import annotations
 import collections
 import math
 import re
-import weakref
 from dataclasses import dataclass
 from typing import Protocol
 
-from iree_replay.bundle.reader import BundleReader, Scope
-from iree_replay.bundle.records import Dispatch, Kernel, Outline, TensorRef, tensors_in
+from iree_replay.bundle.reader import Execution, Scope
+from iree_replay.bundle.records import Dispatch, Kernel, Site, TensorRef
 from iree_replay.options import Tolerance
 from iree_replay.values.elements import ElementType
 
@@ -31,9 +30,6 @@ _PRESETS = {
         "f64": (1e-7, 1e-7),
     },
 }
-
-_reachable: weakref.WeakKeyDictionary[BundleReader, list[tuple[Kernel, list[ElementType]]]]
-_reachable = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -91,18 +87,40 @@ def own_allowance(execution: Ran) -> float:
     record = execution.record
     tensors = record.operands or record.results or ()
     if (kernel := execution.kernel) is not None:
-        return _allowance(kernel, [], _summed_length(record) if kernel.dynamic_reduction else 1)
+        length = None if kernel.dynamic_reduction else 1
+        if length is None and record.operands is None and isinstance(execution, Execution):
+            length = summed_by_arguments(execution.site, execution.scope)
+        return kernel_allowance(kernel, [], _summed_length(record) if length is None else length)
     # A stock trace gives a name and tensors, and the rest must be guessed from those.
     results = [ref.element for ref in record.results or ()]
     narrowest = max(results, key=lambda element: element.epsilon, default=None)
     summed = _summed_length(record) if _SUMMING_NAME.search(record.name) else 0
     guess = Kernel("", "", accumulator=narrowest, reduction=summed)
-    return _allowance(guess, [ref.element for ref in tensors], 1)
+    return kernel_allowance(guess, [ref.element for ref in tensors], 1)
 
 
 def passed_on(own: float, result: TensorRef, inherited: float) -> float:
     """What rounding explains of one result, and so of all that is made from it."""
     return combined(max(own, rounding(result.element)), inherited)
+
+
+def summed_by_arguments(site: Site | None, scope: Scope) -> int | None:
+    """The length of a site's dynamic sum, if the shapes of a call's arguments give it."""
+    if site is None or plain_name(site.function) != plain_name(scope.begin.function):
+        return None
+    sizes = {
+        (position, axis): size
+        for position, ref in enumerate(scope.begin.arguments)
+        if isinstance(ref, TensorRef)
+        for axis, size in enumerate(ref.shape)
+    }
+    found = [size for at, size in sizes.items() if at in site.summed]
+    return max(found) if found and len(found) == len(site.summed) else None
+
+
+def plain_name(function: str) -> str:
+    """PyTorch's `main` only waits for `main$async`."""
+    return function.removesuffix("$async")
 
 
 def _summed_length(record: Dispatch) -> int:
@@ -122,37 +140,8 @@ def combined(own: float, inherited: float) -> float:
     return min(CAP, math.hypot(own, inherited))
 
 
-def whole_allowance(bundle: BundleReader, scope: Scope) -> float:
-    """For outputs whose dispatches were not traced: as if all that may run stood in one chain."""
-    sizes = (size for ref in tensors_in(scope.begin.arguments) for size in ref.shape)
-    longest, total = max(sizes, default=1), 0.0
-    if bundle not in _reachable:
-        _reachable[bundle] = _find_reachable(bundle)
-    for kernel, elements in _reachable[bundle]:
-        total = combined(_allowance(kernel, elements, longest), total)
-    return total
-
-
-def _find_reachable(bundle: BundleReader) -> list[tuple[Kernel, list[ElementType]]]:
-    """Every site but those of the public functions that no call names."""
-    calls = [scope.begin for scope in bundle.live if scope.call is not None]
-    called = {begin.function.removesuffix("$async") for begin in calls}
-    found = []
-    for program in bundle.programs.values():
-        outline = bundle.outline(program.id) or Outline()
-        # A module that no call names is there for another to import from.
-        named = any(begin.module == program.name for begin in calls)
-        public = (each.signature.name for each in outline.functions if named)
-        idle = {name for name in public if name.removesuffix("$async") not in called}
-        found += [
-            (outline.kernels[site.kernel], [result.type.element for result in site.results])
-            for site in outline.sites
-            if site.function not in idle
-        ]
-    return found
-
-
-def _allowance(kernel: Kernel, elements: list[ElementType], longest: int) -> float:
+def kernel_allowance(kernel: Kernel, elements: list[ElementType], longest: int) -> float:
+    """With results of these `elements`, and a dynamic sum of `longest` terms if it has one."""
     length = max(0, kernel.reduction) * (longest if kernel.dynamic_reduction else 1)
     summing = (
         _SUM_EPSILONS * math.sqrt(length) * kernel.accumulator.epsilon if kernel.accumulator else 0

@@ -16,6 +16,7 @@ DIVIDED = (
     "The two builds divide the work differently here, so each side was compared with its own "
     "referee. The error shown is the larger of those two."
 )
+_FILTERED = "left out by the capture filters"
 # How many dispatches before the first that drifts are worth capturing with it.
 _LEAD_IN = 3
 
@@ -70,7 +71,7 @@ def dispatch_gaps(dispatches: Dispatches, entries: list[DispatchReport]) -> Iter
         "the other side did not run it" if dispatches.direct else "the other build has no twin"
     )
     for number, reason in (
-        (dispatches.filtered, "left out by the capture filters"),
+        (dispatches.filtered, _FILTERED),
         (dispatches.lacking, twinless),
         (estimated, "compared by statistics only, which miss a small error in a few elements"),
     ):
@@ -174,8 +175,16 @@ def _drift(report: Report) -> str:
         return "The two sides take different paths through the program."
     agree = all(entry.status in ("identical", "close") for entry in report.dispatches)
     if report.dispatches and agree and not any(gap.blocking for gap in report.not_compared):
+        if _estimated(report):
+            return "The outputs differ, by too little for the dispatches' statistics to show where."
         return "The outputs differ though no dispatch does: look at copies, fills and transfers."
     return "The outputs differ."
+
+
+def _estimated(report: Report) -> bool:
+    """Whether some dispatch differs, and only its statistics say by how much."""
+    differences = (entry.difference for entry in report.dispatches)
+    return any(each.estimated and not each.identical for each in differences if each)
 
 
 def _next_commands(report: Report, options: list[str]) -> list[str]:
@@ -185,7 +194,9 @@ def _next_commands(report: Report, options: list[str]) -> list[str]:
     if start is not None and start.difference is not None and start.difference.estimated:
         span = f"{max(0, start.id - _LEAD_IN)}-{start.id}"
         return [f"iree-replay record ... --capture full --dispatches {span}"]
-    if report.recorded.capture == "io":
+    left_out = any(gap.reason == _FILTERED for gap in report.not_compared)
+    unseen = not report.outputs_match and (left_out or _estimated(report))
+    if report.recorded.capture == "io" or (start is None and unseen):
         return ["iree-replay record ... --capture full"]
     if not report.recorded.compiler:
         return ["iree-replay record ... --source MODEL.mlir"]

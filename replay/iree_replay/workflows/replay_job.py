@@ -8,11 +8,13 @@ from pathlib import Path
 from iree_replay.bundle.reader import BundleReader
 from iree_replay.bundle.records import Header
 from iree_replay.compiler import flags
+from iree_replay.compiler.build import Module
 from iree_replay.compiler.tool import Compiler, installed_package
 from iree_replay.drift.comparison import Comparison, Paths
 from iree_replay.drift.findings import Report
+from iree_replay.drift.pairing import wiring
 from iree_replay.errors import DamagedBundleError, UsageError
-from iree_replay.options import Capture, Running
+from iree_replay.options import Capture, Running, Span
 from iree_replay.runtime import devices
 from iree_replay.runtime import flags as runtime_flags
 from iree_replay.workflows import passes, programs, progress, weights
@@ -99,12 +101,9 @@ def _replay(job: Replay, recorded: BundleReader) -> None:
             number: weights.stored_weights(recorded, recorded.weights(number))
             for number in sorted({number for begin in inits for number in begin.parameters})
         }
-        modules = {
-            number: programs.rebuilt_module(
-                recorded, recorded.program(number), uri, build, header.capture
-            )
-            for number in sorted({number for begin in inits for number in begin.programs})
-        }
+        used = sorted({number for begin in inits for number in begin.programs})
+        capture, modules = _rebuilt(recorded, used, job.running, header.capture)
+        recording.header = dataclasses.replace(header, capture=capture)
         journal = recording.journal
         for number, module in modules.items():
             journal.add_program(module, recorded.program(number).name, number)
@@ -116,11 +115,43 @@ def _replay(job: Replay, recorded: BundleReader) -> None:
             _copy_expectations(recorded, journal)
 
         def poison(number: int) -> bytes | None:
-            return poisoned(modules[number], uri, build, header.capture, len(modules) > 1)
+            return poisoned(modules[number], uri, build, capture, len(modules) > 1)
 
         passes.run_passes(
             journal, recorded, repeat=job.running.repeat, poison=poison, own_device=device
         )
+
+
+def _rebuilt(
+    recorded: BundleReader, numbers: list[int], running: Running, capture: Capture
+) -> tuple[Capture, dict[int, Module]]:
+    """Ids and names pick other work in a build that divides it differently.
+
+    Such a build keeps the whole of each call in which the filters picked anything.
+    """
+    modules = {
+        number: programs.rebuilt_module(
+            recorded, recorded.program(number), running.device, running.build, capture
+        )
+        for number in numbers
+    }
+    outlines = ((recorded.outline(number), module.outline) for number, module in modules.items())
+    divided = (old and new and wiring(old) != wiring(new) for old, new in outlines)
+    if not (capture.kernels or capture.dispatches) or not any(divided):
+        return capture, modules
+    calls = {
+        scope.call
+        for scope in recorded.traced
+        for execution in recorded.executions(scope)
+        if execution.record.operands is not None
+    }
+    if not calls:
+        return capture, modules
+    wider = Capture(trace_operands=capture.trace_operands)
+    if None not in calls:  # No filter can pick an initializer's dispatches alone.
+        spans = tuple(Span(call, call) for call in sorted(c for c in calls if c is not None))
+        wider = dataclasses.replace(wider, level=capture.level, calls=spans)
+    return _rebuilt(recorded, numbers, running, wider)
 
 
 def _copy_expectations(recorded: BundleReader, journal: Journal) -> None:

@@ -14,7 +14,8 @@ from iree_replay.drift import calls, consistency
 from iree_replay.drift.extraction import Extraction, Source
 from iree_replay.drift.findings import SCHEMA, SideName, WrongSide
 from iree_replay.drift.thresholds import Check
-from iree_replay.drift.tolerance import rule_for, whole_allowance
+from iree_replay.drift.tolerance import rule_for
+from iree_replay.drift.untraced import Chains
 from iree_replay.errors import DamagedBundleError, UsageError
 from iree_replay.runtime.machine import Loaded
 from iree_replay.values.tensor import Scalar, Tensor, Value
@@ -184,7 +185,7 @@ def _expected(
         o.name: o.difference for o in sides.report.outputs if (o.context, o.call) == call.key
     }
     holder, values = _right_values(sides, call, source, set(compared))
-    unmeasured = whole_allowance(recorded, call.scope)
+    chains = Chains(recorded)
     for name, stored in values.items():
         kind, _, position = name.partition(" ")
         right, found = (
@@ -207,7 +208,8 @@ def _expected(
             rule = calls.expected_rule(recorded.expectations[call.key], right.element)
         else:
             allowance = compared[name].tolerance if name in compared else None
-            rule = rule_for(tolerance, right.element, allowance or unmeasured)
+            allowance = allowance or chains.allowance(call.scope, name) or 0.0
+            rule = rule_for(tolerance, right.element, allowance)
         check = Check(right, wrong if own else None, rule)
         yield Expected(int(position), kind == "argument", found, check)
 
