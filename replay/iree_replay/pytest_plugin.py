@@ -26,6 +26,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help="fail a bundle whose call takes longer than this on the device",
     )
+    group.addoption(
+        "--replay-time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="fail a bundle that takes longer than this in all, compiling included",
+    )
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> BundleFile | None:
@@ -52,7 +58,8 @@ class ReplayItem(pytest.Item):
         from iree_replay.workflows.matrix.cells import run_cell
         from iree_replay.workflows.matrix.executors import Local, Task
 
-        running = Running(self.name, timeout=self.config.getoption("replay_timeout"))
+        timeout, limit = map(self.config.getoption, ("replay_timeout", "replay_time_limit"))
+        running = Running(self.name, timeout=timeout, time_limit=limit)
         cell = run_cell(Task(self.path, running, Judging()), self.path.name, Local())
         if cell.verdict != "match":
             lines = "\n".join(map(printable, account(cell)))

@@ -1,13 +1,14 @@
 import dataclasses
 import json
 import math
+from pathlib import Path
 
 import pytest
 
 from iree_replay.drift.baseline import Baseline
 from iree_replay.drift.findings import Failure, OutputReport, Skipped
-from iree_replay.drift.matrix import Cell, matrix_of
-from iree_replay.errors import UsageError
+from iree_replay.drift.matrix import Cell, error_cell, matrix_of
+from iree_replay.errors import CompileError, DamagedBundleError, ProgramError, UsageError
 from tests.report import samples
 from tests.report.samples import cell
 
@@ -138,6 +139,27 @@ def test_an_error_is_known_only_on_a_device_where_something_starts(judge):
     assert judge(cells, cells).exit_code == 2
     cells = [*one("error"), cell("b", "vulkan", "match")]
     assert judge(cells, cells).exit_code == 0
+
+
+def stopped(error):
+    return [error_cell(error, "archive/a", "a", "vulkan"), cell("b", "vulkan", "match")]
+
+
+@pytest.mark.parametrize("error", [ProgramError("it crashed"), DamagedBundleError("it is cut")])
+def test_a_device_that_gives_no_report_is_never_excused(judge, error):
+    assert judge(stopped(error), stopped(error)).exit_code == 0
+    assert judge(stopped(error)[:1], stopped(error)[:1]).exit_code
+
+
+def test_a_cell_that_had_no_report_excuses_only_what_stopped_it(judge):
+    assert judge(stopped(ProgramError("out of time")), one()).exit_code == 1
+    assert judge(stopped(CompileError("no f64")), stopped(UsageError("no bundle"))).exit_code == 2
+
+
+def test_a_path_may_be_spelled_another_way(judge):
+    [known] = one()
+    whole = dataclasses.replace(known, bundle=str(Path.cwd() / known.bundle), name="archive/a")
+    assert judge([known], [whole]).exit_code == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

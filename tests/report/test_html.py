@@ -129,6 +129,14 @@ def test_a_match_with_hardly_any_dispatches_has_a_page(visit, count):
     expect(page.locator(".chart svg")).to_have_count(count)
 
 
+def test_dispatches_that_were_not_compared_get_a_table_and_no_chart(visit):
+    report = samples.report(culprit=None)
+    bare = [dataclasses.replace(d, difference=None, own_error=None) for d in report.dispatches]
+    page = visit(dataclasses.replace(report, dispatches=bare))
+    assert listed(page) == list(range(12))
+    expect(page.locator(".chart")).to_have_count(0)
+
+
 def test_a_culprit_known_only_by_statistics_has_a_page(visit):
     report = samples.report()
     report.dispatches[5] = dataclasses.replace(

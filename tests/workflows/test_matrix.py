@@ -72,6 +72,8 @@ def test_a_bad_file_or_a_missing_device_costs_only_its_cells(archive, tmp_path):
         ("junk.ireebundle", "local-sync"): "error",
         ("junk.ireebundle", "abacus"): "error",
     }
+    kinds = [cell["error_kind"] for cell in matrix["cells"]]
+    assert kinds == [None, "device", None, "device", "input", "input"]
     assert "Cell 6 of 6" in done.stderr
     for text in (done.stdout, *((tmp_path / n).read_text() for n in ("html", "junit", "markdown"))):
         assert "wrong_dispatch_0" in text
@@ -113,7 +115,7 @@ def test_a_baseline_notices_a_known_error_grow(archive, tmp_path):
     slight = faulty_compiler(tmp_path / "slight", "constant:dispatch_0")
     gross = faulty_compiler(tmp_path / "gross", "operator:dispatch_0")
     cli("run", bundle, "--compiler", slight, "--json", earlier, expect=1)
-    options = "--baseline", earlier, "--force", "--json", earlier
+    options = "--baseline", earlier, "--force", "--json", os.path.relpath(earlier)
     assert "grew from 0.0005" in cli("run", bundle, "--compiler", gross, *options, expect=1).stdout
     refused = cli("run", bundle, *options[:3], "--html", earlier, expect=2)
     assert "also used for something else" in refused.stderr
@@ -126,6 +128,12 @@ def test_one_bundle_gives_a_single_report_with_a_baseline_too(archive, tmp_path)
     validate(report)
     assert (report["verdict"], report["culprits"]) == ("drift", [0])
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("skipped") == "1"
+
+
+def test_a_replay_that_cannot_start_still_leaves_a_test_case(archive, tmp_path):
+    junit = tmp_path / "junit.xml"
+    cli("run", archive / "good.ireebundle", "--device=abacus", "--junit", junit, expect=2)
+    assert "abacus" in ElementTree.parse(junit).find(".//error").get("message")
 
 
 def test_diff_writes_each_format(archive, tmp_path):
@@ -150,6 +158,8 @@ def test_a_format_that_cannot_be_written_costs_no_other(archive, tmp_path):
         (["--baseline", "none.json"], "cannot read the baseline"),
         (["--scheduler", "nonsense://"], "no Dask scheduler answers"),
         (["--jobs", "0"], "--jobs"),
+        ([""], "the path is empty"),
+        (["--force", "--json", "other.ireebundle"], "names a bundle"),
     ],
 )
 def test_a_mistake_is_refused_before_any_cell_runs(archive, tmp_path, options, message):
@@ -169,7 +179,7 @@ def test_each_bundle_is_found_once_under_a_name_of_its_own(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "a/loop").symlink_to(tmp_path / "a")
     found = find_bundles([tmp_path / "a", tmp_path / "a/x.ireebundle", tmp_path / "b"])
-    names = ["Y.IREEBUNDLE", f"{tmp_path}/a/x.ireebundle", f"{tmp_path}/b/x.ireebundle"]
+    names = ["Y.IREEBUNDLE", "a/x.ireebundle", "b/x.ireebundle"]
     assert [each.name for each in found] == names
 
 
@@ -281,6 +291,7 @@ def test_a_worker_killed_in_a_cell_costs_no_cell(archive, cluster, stalling_comp
 
     report = cli_json("run", archive / "good.ireebundle", "--scheduler", cluster.address)
     assert (report["verdict"], "cells" in report) == ("match", False)
+    assert survivor in report["notes"][0]
 
 
 @pytest.mark.vulkan
@@ -298,11 +309,12 @@ def test_cells_go_only_to_a_worker_that_has_the_device(archive, cluster):
 def test_losing_the_cluster_ends_the_run(archive, cluster, stalling_compiler, tmp_path, lost):
     stalled = tmp_path / "stalled"
     (worker,) = cluster.add_workers({"STALL": str(stalled)}).values()
-    run = cluster.start_run(archive, "--compiler", stalling_compiler)
+    run = cluster.start_run(archive, "--compiler", stalling_compiler, stderr=subprocess.PIPE)
     wait_for(stalled.exists)
     (worker if lost == "worker" else cluster.scheduler).kill()
-    matrix = json.loads(run.communicate(timeout=120)[0])
-    assert run.returncode == 2
+    output, errors = run.communicate(timeout=120)
+    matrix = json.loads(output)
+    assert run.returncode == 2 and b"Traceback" not in errors, errors.decode()
     assert [lost in cell["summary"] for cell in matrix["cells"]] == [True, True], matrix["cells"]
 
 

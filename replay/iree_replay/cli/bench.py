@@ -19,6 +19,7 @@ from iree_replay.workflows.bench import Bench, bench
     multiple=True,
     default=["local-task"],
     metavar="URI",
+    shell_complete=shared.complete_device,
     help="The device; local-task by default. Repeatable.",
 )
 @click.option(

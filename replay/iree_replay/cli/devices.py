@@ -15,7 +15,12 @@ from iree_replay.workflows.device_check import Keep, check_devices, list_devices
 @click.command("devices", cls=shared.RuntimeCommand)
 @click.option("--check", is_flag=True, help="Test each usable device on every element type.")
 @click.option(
-    "--device", "devices", multiple=True, metavar="URI", help="Only this one. Repeatable."
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="URI",
+    shell_complete=shared.complete_device,
+    help="Only this one. Repeatable.",
 )
 @click.option(
     "--keep", type=shared.FILE, metavar="DIR", help="Record each type that fails as a bundle."

@@ -19,7 +19,12 @@ from iree_replay.workflows.extract.command import extract
 @click.option(
     "--dispatch", type=int, metavar="ID", help="Extract this dispatch, and not the whole run."
 )
-@click.option("--device", metavar="URI", help="The device to replay on; local-task by default.")
+@click.option(
+    "--device",
+    metavar="URI",
+    shell_complete=shared.complete_device,
+    help="The device to replay on; local-task by default.",
+)
 @shared.places
 @shared.extracting
 @shared.tolerating

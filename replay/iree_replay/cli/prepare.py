@@ -18,7 +18,11 @@ from iree_replay.workflows import jobs
 )
 @shared.destination
 @click.option(
-    "--device", required=True, metavar="URI", help="The device to compile for. It need not be here."
+    "--device",
+    required=True,
+    metavar="URI",
+    shell_complete=shared.complete_device,
+    help="The device to compile for. It need not be here.",
 )
 @shared.places
 @shared.source

@@ -33,6 +33,7 @@ def read_programs(names: tuple[str, ...]) -> tuple[str | bytes, ...]:
     "devices",
     multiple=True,
     metavar="URI",
+    shell_complete=shared.complete_device,
     help="The device; local-task by default, or that of a prepared bundle.",
 )
 @click.option(

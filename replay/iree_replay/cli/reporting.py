@@ -63,13 +63,16 @@ def _reporting(
     )
     taken = {os.path.realpath(each) for each in named if isinstance(each, Path)}
     # The JSON may take the baseline's place, to renew it.
-    if json and options.get("baseline") == Path(json):
+    baseline = options.get("baseline")
+    if json and baseline and os.path.realpath(baseline) == os.path.realpath(json):
         taken.remove(os.path.realpath(json))
     for name, text in files.items():
         path = Path(text)
         if os.path.realpath(path) in taken:
             raise UsageError(f"--{name} {text} is also used for something else; name another file")
         taken.add(os.path.realpath(path))
+        if path.suffix.lower() == ".ireebundle":
+            raise UsageError(f"--{name} writes a report, and {text} names a bundle; change it")
         if text != "-" and (path.is_dir() or not path.parent.is_dir()):
             raise UsageError(f"cannot write {path}; name a file in a folder that exists")
         if text != "-" and path.is_file() and not options["force"]:
@@ -77,15 +80,27 @@ def _reporting(
     return Reporting(files)
 
 
-_JSON = click.option("--json", metavar="FILE", help="Write the result as JSON; - for stdout.")
+_JSON = click.option(
+    "--json", type=shared.FILE_NAME, metavar="FILE", help="Write the result as JSON; - for stdout."
+)
 json_option = shared.group(_reporting, _JSON)
 format_options = shared.group(
     _reporting,
     _JSON,
-    click.option("--html", metavar="FILE", help="Write a self-contained page."),
-    click.option("--junit", metavar="FILE", help="Write JUnit XML, one test case a cell."),
     click.option(
-        "--markdown", metavar="FILE", help="Write Markdown for an issue or a job summary."
+        "--html", type=shared.FILE_NAME, metavar="FILE", help="Write a self-contained page."
+    ),
+    click.option(
+        "--junit",
+        type=shared.FILE_NAME,
+        metavar="FILE",
+        help="Write JUnit XML, one test case a cell.",
+    ),
+    click.option(
+        "--markdown",
+        type=shared.FILE_NAME,
+        metavar="FILE",
+        help="Write Markdown for an issue or a job summary.",
     ),
 )
 

@@ -7,8 +7,8 @@ import click
 from iree_replay.cli import shared
 from iree_replay.cli.reporting import Reporting, format_options, progress
 from iree_replay.drift.findings import EXIT_CODES
-from iree_replay.drift.matrix import as_report
-from iree_replay.errors import UsageError
+from iree_replay.drift.matrix import as_report, error_cell, matrix_of
+from iree_replay.errors import Error, UsageError
 from iree_replay.options import Build, Judging, Level, Running
 from iree_replay.report import terminal
 from iree_replay.workflows import replayer
@@ -23,6 +23,7 @@ from iree_replay.workflows.matrix.executors import Task
     multiple=True,
     default=["local-task"],
     metavar="URI",
+    shell_complete=shared.complete_device,
     help="The device; local-task by default. Repeatable.",
 )
 @click.option(
@@ -97,17 +98,24 @@ def command(
             )
         task = Task(bundles[0], running, judging, capture, trace_operands)
         return _run_cells(task, bundles, devices, jobs, scheduler, baseline, reporting, single)
-    with progress() as on_step:
-        report = replayer.replay(
-            bundles[0],
-            running,
-            judging,
-            output=output,
-            force=force,
-            level=capture,
-            trace_operands=trace_operands,
-            on_step=on_step,
-        )
+    try:
+        with progress() as on_step:
+            report = replayer.replay(
+                bundles[0],
+                running,
+                judging,
+                output=output,
+                force=force,
+                level=capture,
+                trace_operands=trace_operands,
+                on_step=on_step,
+            )
+    except Error as error:
+        # A CI system that finds no test case, or an old one, shows no failure.
+        if junit := reporting.files.get("junit"):
+            cell = error_cell(error, str(bundles[0]), str(bundles[0]), devices[0])
+            Reporting({"junit": junit}).write(matrix_of([cell]))
+        raise
     reporting.write(report, terminal.write)
     return EXIT_CODES[report.verdict]
 

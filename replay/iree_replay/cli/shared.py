@@ -28,7 +28,24 @@ from iree_replay.values.flagfile import expand_flagfiles, read_flagfile
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-FILE = click.Path(path_type=Path, readable=False)
+
+class _File(click.Path):
+    """Refuses the empty path that an unset variable leaves, which would mean this folder."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail("the path is empty", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+FILE = _File(path_type=Path, readable=False)
+# For text that is mostly a path, which the shell can then complete.
+FILE_NAME = _File(readable=False)
+
+
+def complete_device(_context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
+    drivers = "local-task", "local-sync", "vulkan", "cuda", "hip", "metal"
+    return [driver for driver in drivers if driver.startswith(typed)]
 
 
 def group(make: Callable[..., object], *options: Decorator) -> Decorator:
@@ -111,10 +128,13 @@ _COMPILING = (
         help="Read compiler flags, one a line.",
     ),
     click.option("--drop-flag", multiple=True, metavar="NAME", help="Leave out a stored flag."),
-    click.option("--compiler", metavar="PATH", help="Use another iree-compile."),
+    click.option("--compiler", type=FILE_NAME, metavar="PATH", help="Use another iree-compile."),
 )
 _PYTHON = click.option(
-    "--python", metavar="PATH", help="Compile and run in another environment, with its IREE."
+    "--python",
+    type=FILE_NAME,
+    metavar="PATH",
+    help="Compile and run in another environment, with its IREE.",
 )
 _TRUST = click.option(
     "--trust-flags", is_flag=True, help="Apply stored flags that are not known to be harmless."
@@ -251,6 +271,7 @@ places = group(
     click.option(
         "--parameters",
         multiple=True,
+        type=FILE_NAME,
         metavar="[SCOPE=]FILE",
         help="Weights: .irpa, .safetensors or .gguf.",
     ),
@@ -262,6 +283,7 @@ source = click.option(
     "--source",
     "sources",
     multiple=True,
+    type=FILE_NAME,
     metavar="FILE",
     help="The MLIR of a .vmfb, one for each. Give its flags too.",
 )

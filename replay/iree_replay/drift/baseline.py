@@ -77,6 +77,7 @@ class Earlier:
     name: str
     device: str
     verdict: CellVerdict
+    error_kind: str | None
     findings: Findings | None
 
 
@@ -106,18 +107,18 @@ class Baseline:
             raise UsageError(f"the baseline {path} is not a report; {advice}") from None
 
     def judge(self, cells: list[Cell], outputs_only: bool = False) -> Matrix:
-        by_path = {(Path(each.bundle), each.device): each for each in self.cells}
-        twins = [by_path.pop((Path(cell.bundle), cell.device), None) for cell in cells]
+        by_path = {(Path(each.bundle).absolute(), each.device): each for each in self.cells}
+        twins = [by_path.pop((Path(c.bundle).absolute(), c.device), None) for c in cells]
         # The archive may have moved since. No earlier cell excuses two of today's.
         by_name = {(each.name, each.device): each for each in by_path.values()}
-        started = {cell.device for cell in cells if cell.verdict != "error"}
+        started = {cell.device for cell in cells if cell.report}
         judged = []
         for cell, twin in zip(cells, twins, strict=True):
             twin = twin or by_name.pop((cell.name, cell.device), None)
             change, reason = _change(twin, cell, outputs_only)
             # Or a baseline made with no driver, or with a mistyped flag, would pass for ever.
             if change == "same" and cell.device not in started:
-                change, reason = "new", "no baseline excuses a device on which nothing starts"
+                change, reason = "new", "no baseline excuses a device that gives no report at all"
             judged.append(dataclasses.replace(cell, change=change, change_reason=reason))
         not_run = [NotRun(each.bundle, each.name, each.device) for each in by_name.values()]
         return matrix_of(judged, str(self.path), not_run)
@@ -140,6 +141,7 @@ def _earlier(cell: dict[str, Any]) -> Earlier:
         str(cell["name"]),
         str(cell["device"]),
         VERDICTS[VERDICTS.index(cell["verdict"])],
+        cell.get("error_kind"),
         Findings.of(cell["report"]) if cell["report"] else None,
     )
 
@@ -164,18 +166,21 @@ def _change(before: Earlier | None, now: Cell, outputs_only: bool) -> tuple[Chan
     was = f"was {before.verdict}"
     if now.verdict == "match":
         return "same" if before.verdict == "match" else "fixed", was
-    if before.verdict == "error" and now.verdict != "error":
-        return "new", "could not start in the baseline"
     if VERDICTS.index(now.verdict) > VERDICTS.index(before.verdict):
         return "worse", was
-    changes: dict[Change, str] = {}
-    if before.findings:
-        found = Findings.of(now.report) if now.report else None
-        # A fault that can no longer be seen has not gone away.
-        if found is None or found.covers_less(before.findings):
-            return "worse", "less of it could be compared"
-        # The first reason of each kind is kept.
-        changes = dict(reversed(list(_changes(before.findings, found, outputs_only))))
+    if before.findings is None:
+        # Nothing is known of it but what stopped it, so only that is excused.
+        if now.report:
+            return "new", "had no report in the baseline"
+        if now.error_kind != before.error_kind:
+            return "new", "something else stopped it in the baseline"
+        return "same", was
+    found = Findings.of(now.report) if now.report else None
+    # A fault that can no longer be seen has not gone away.
+    if found is None or found.covers_less(before.findings):
+        return "worse", "less of it could be compared"
+    # The first reason of each kind is kept.
+    changes = dict(reversed(list(_changes(before.findings, found, outputs_only))))
     if "worse" in changes:
         return "worse", changes["worse"]
     if now.verdict != before.verdict:

@@ -19,12 +19,30 @@ from iree_replay.drift.findings import (
     worst_exit_code,
 )
 from iree_replay.drift.plural import count
+from iree_replay.errors import (
+    CompileError,
+    DamagedBundleError,
+    DeviceError,
+    Error,
+    ProgramError,
+    UsageError,
+)
 
 CellVerdict: TypeAlias = Verdict | Literal["error"]
 Change: TypeAlias = Literal["same", "fixed", "better", "worse", "new"]
+ErrorKind: TypeAlias = Literal["input", "compile", "device", "program", "damage", "other"]
 
 # From best to worst, as the exit codes rank.
 VERDICTS: tuple[CellVerdict, ...] = ("match", "incomplete", "drift", "failed", "error")
+# Subclasses come first.
+_ERRORS: dict[type[Error], tuple[ErrorKind, CellVerdict]] = {
+    CompileError: ("compile", "error"),
+    DeviceError: ("device", "error"),
+    UsageError: ("input", "error"),
+    ProgramError: ("program", "failed"),
+    DamagedBundleError: ("damage", "incomplete"),
+    Error: ("other", "error"),
+}
 # The fields of a `Side` that may explain a difference, with their labels.
 SETTINGS = {
     "device": "Device",
@@ -53,6 +71,8 @@ class Cell(Data):
     worst: Difference | None = None
     guilty_kernels: list[str] = field(default_factory=list)
     worker: str | None = None
+    # What prevented a report.
+    error_kind: ErrorKind | None = None
     # These two are None without a baseline.
     change: Change | None = None
     change_reason: str | None = None
@@ -123,6 +143,13 @@ def cell_of(report: Report, bundle: str, name: str, device: str, worker: str | N
     )
 
 
+def error_cell(
+    error: Error, bundle: str, name: str, device: str, worker: str | None = None
+) -> Cell:
+    kind, verdict = next(found for type_, found in _ERRORS.items() if isinstance(error, type_))
+    return Cell(bundle, name, device, verdict, str(error), worker=worker, error_kind=kind)
+
+
 def matrix_of(
     cells: list[Cell], baseline: str | None = None, not_run: Sequence[NotRun] = ()
 ) -> Matrix:
@@ -149,13 +176,14 @@ def as_matrix(result: Report | Matrix) -> Matrix:
 
 
 def as_report(matrix: Matrix) -> Report | None:
-    """The report of a matrix of one cell, with a note of what the baseline says."""
+    """The report of a matrix of one cell, with notes of what only the cell knows."""
     (cell,) = matrix.cells
-    if cell.report is None or cell.change is None:
-        return cell.report
+    if cell.report is None:
+        return None
     change = "known" if cell.known and cell.change == "same" else cell.change
-    note = f"Against the baseline: {change} ({cell.change_reason})."
-    return dataclasses.replace(cell.report, notes=[note, *cell.report.notes])
+    notes = [f"Against the baseline: {change} ({cell.change_reason})."] * bool(change)
+    notes += [f"Replayed by the Dask worker {cell.worker}."] * bool(cell.worker)
+    return dataclasses.replace(cell.report, notes=notes + cell.report.notes)
 
 
 def setting(side: Side, name: str) -> str:

@@ -165,7 +165,9 @@ def worst(cell: Cell) -> str:
 def cause(cell: Cell) -> str:
     """The culprit where there is one, or else the first line of what happened."""
     if not cell.guilty_kernels:
-        return cell.summary.partition("\n")[0]
+        first, *rest = cell.summary.strip().split("\n")
+        reason = rest[:1] if first.endswith(":") else []  # The compiler's comes on the next line.
+        return " ".join([first, *map(str.strip, reason)])
     others = len(cell.guilty_kernels) - 1
     return cell.guilty_kernels[0] + f" and {others} more" * bool(others)
 

@@ -14,7 +14,8 @@ function mountReport(article) {
   if (!holder) return;
   const data = JSON.parse(holder.textContent), rows = unpackDispatches(data);
   holder.remove();
-  if (rows.length) mountChart(article.querySelector(".chart"), rows, mountTable(article.querySelector(".dispatches"), rows));
+  const pick = rows.length && mountTable(article.querySelector(".dispatches"), rows);
+  for (const node of article.querySelectorAll(".chart")) mountChart(node, rows, pick);
   for (const node of article.querySelectorAll(".heatmap")) mountHeatmap(node, data.maps[node.dataset.map]);
   article.querySelectorAll(".ir, .source code").forEach(highlight);
 }

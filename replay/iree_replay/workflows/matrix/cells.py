@@ -13,8 +13,8 @@ from pathlib import Path
 
 from iree_replay.drift.baseline import Baseline
 from iree_replay.drift.findings import Report
-from iree_replay.drift.matrix import Cell, CellVerdict, Matrix, cell_of, matrix_of
-from iree_replay.errors import DamagedBundleError, Error, ProgramError, UsageError
+from iree_replay.drift.matrix import Cell, Matrix, cell_of, error_cell, matrix_of
+from iree_replay.errors import Error, UsageError
 from iree_replay.workflows.matrix.cluster import connect
 from iree_replay.workflows.matrix.executors import Executor, Local, Outcome, Task
 
@@ -39,8 +39,19 @@ def find_bundles(paths: Sequence[Path]) -> list[Found]:
             raise UsageError(f"there is no *{SUFFIX} in {path}; give bundles, or a folder of them")
         for each in inside:
             found.setdefault(os.path.realpath(each), Found(each, each.relative_to(path).as_posix()))
-    uses = collections.Counter(each.name for each in found.values())
-    return [e if uses[e.name] == 1 else Found(e.path, str(e.path)) for e in found.values()]
+    return _named_apart(list(found.values()))
+
+
+def _named_apart(found: list[Found]) -> list[Found]:
+    """Namesakes get their paths below the folder that they share."""
+    namesakes = collections.defaultdict(list)
+    for each in found:
+        namesakes[each.name].append(os.path.abspath(each.path))  # noqa: PTH100
+    shared = {name: os.path.commonpath(paths) for name, paths in namesakes.items() if paths[1:]}
+    return [
+        Found(e.path, os.path.relpath(e.path, shared[e.name])) if e.name in shared else e
+        for e in found
+    ]
 
 
 def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -105,10 +116,4 @@ def run_cell(task: Task, name: str, executor: Executor) -> Cell:
     result, bundle, device = outcome.result, str(task.bundle), task.running.device
     if isinstance(result, Report):
         return cell_of(result, bundle, name, device, outcome.worker)
-    return Cell(bundle, name, device, _verdict(result), str(result), worker=outcome.worker)
-
-
-def _verdict(error: Error) -> CellVerdict:
-    if isinstance(error, ProgramError):
-        return "failed"
-    return "incomplete" if isinstance(error, DamagedBundleError) else "error"
+    return error_cell(result, bundle, name, device, outcome.worker)

@@ -7,6 +7,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
 import os
 import threading
 import time
@@ -33,6 +34,8 @@ def connect(address: str) -> Iterator[Cluster]:
         import distributed
     except ImportError:
         raise UsageError("--scheduler needs Dask: pip install 'iree-replay[dask]'") from None
+    # The cells say that the scheduler is lost. The client would add a traceback.
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     try:
         # A client that is given a malformed address hangs as it is destroyed.
         distributed.comm.resolve_address(address)
@@ -77,8 +80,8 @@ class Cluster:
                         return Outcome(result, worker)
         except DeviceError as error:
             return Outcome(error)
-        except (OSError, concurrent.futures.CancelledError) as error:
-            return Outcome(UsageError(f"lost the Dask scheduler: {error}; see its log"))
+        except (OSError, concurrent.futures.CancelledError):
+            return Outcome(UsageError("lost the Dask scheduler; see its log"))
         return Outcome(UsageError(f"{_ATTEMPTS} Dask workers died running it; see their logs"))
 
     def _attempt(self, task: Task, worker: str) -> Report | Error | None:
