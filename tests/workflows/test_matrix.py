@@ -203,6 +203,11 @@ def test_pytest_collects_bundles_only_when_given_a_device(archive):
     assert "3 failed, 1 passed" in done.stdout
 
 
+def test_pytest_fails_a_bundle_that_is_out_of_time(archive):
+    done = run_pytest(archive, "-kgood", "--replay-device=local-sync", "--replay-time-limit=0.001")
+    assert "1 failed" in done.stdout and "0.001 s" in done.stdout
+
+
 def test_the_plugin_and_the_matrix_load_neither_numpy_nor_iree():
     names = "pytest_plugin", "workflows.matrix.cells", "report.html"
     modules = ", ".join(f"iree_replay.{name}" for name in names)
